@@ -1,0 +1,51 @@
+"""Find the layout transposes in a PyTorch model and return a faster drop-in replacement."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from autolayout.api import fallbacks, optimize, profile, report_of
+    from autolayout.errors import FallbackWarning
+    from autolayout.implementations import registered, register, unregister
+    from autolayout.one_liner import apply_channels_last
+    from autolayout.report import Report
+
+__version__ = "0.1.0"
+__all__ = [
+    "FallbackWarning",
+    "Report",
+    "apply_channels_last",
+    "fallbacks",
+    "registered",
+    "optimize",
+    "profile",
+    "register",
+    "report_of",
+    "unregister",
+]
+
+# Loaded on first use, so that reading reports and traces does not import torch.
+_HOMES = {
+    "FallbackWarning": "errors",
+    "Report": "report",
+    "apply_channels_last": "one_liner",
+    "fallbacks": "api",
+    "registered": "implementations",
+    "optimize": "api",
+    "profile": "api",
+    "register": "implementations",
+    "report_of": "api",
+    "unregister": "implementations",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autolayout' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"autolayout.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
