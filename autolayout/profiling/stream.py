@@ -1,0 +1,154 @@
+"""Stream the events out of a Chrome trace file, in bounded memory, or say why it cannot be read."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import json
+import re
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ijson
+
+from autolayout.errors import InputError
+from autolayout.profiling.repair import MAX_DEPTH, Repairer, TooDeep
+
+MAX_BYTES = 4 * 2**30  # of one file, after decompression
+MAX_GAP_BYTES = 32 * 2**20  # between two events; it bounds the memory that one event can take
+_CHUNK = 2**18
+_HOW_TO_RECORD = "Pass a file written by torch.profiler's export_chrome_trace() or tensorboard_trace_handler()."
+_TRUNCATED = "is truncated: it ends in the middle of the trace. Copy or export it again."
+_ARCHIVES = {b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh": "bzip2"}
+
+
+class NotATrace(InputError):
+    """The file is something else, as opposed to a damaged trace."""
+
+
+class EventStream:
+    """Iterates over a trace's events. Afterwards `field` gives the top-level values that surround them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._head: list[bytes] = []
+        self._tail: deque[bytes] = deque(maxlen=2)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        try:
+            self._check_size()
+            yield from self._events()
+        except TooDeep:
+            raise InputError(f"{self.path} is nested more than {MAX_DEPTH} levels deep. {_HOW_TO_RECORD}") from None
+        except EOFError:
+            raise InputError(f"{self.path} {_TRUNCATED}") from None
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise InputError(f"{self.path} is a damaged gzip file ({error}). Copy it again.") from None
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be read: {error.strerror or error}.") from None
+
+    def field(self, key: str) -> Any:
+        """A top-level value, or None. Searching the file's two ends for it saves parsing the whole file twice."""
+        for pieces in (self._head, self._tail):
+            text = b"".join(pieces).decode()
+            if match := re.search(rf'"{key}"\s*:\s*', text):
+                try:
+                    return json.JSONDecoder().raw_decode(text, match.end())[0]
+                except ValueError:
+                    continue
+        return None
+
+    def _events(self) -> Iterator[dict[str, Any]]:
+        parsed = ijson.sendable_list()
+        parser, repair = None, Repairer()
+        held, gap, found = b"", 0, False
+        for chunk in self._text():
+            if parser is None:
+                chunk = chunk.lstrip()
+                parser = ijson.items_coro(parsed, self._prefix(chunk)) if chunk else None
+            gap += len(chunk)
+            # An empty chunk marks the end, where whatever was held back has to go through.
+            cut = chunk.rfind(b"}") + 1
+            if cut or not chunk:
+                piece, held = repair(held + chunk[:cut]), chunk[cut:]
+                if parser is not None and piece:
+                    self._feed(parser, piece)
+            else:
+                held += chunk
+            for event in parsed:
+                if type(event) is dict and "ph" in event:
+                    gap, found = 0, True
+                    yield event
+            parsed.clear()
+            if gap > MAX_GAP_BYTES:
+                kind = InputError if found else NotATrace
+                limit = MAX_GAP_BYTES // 2**20
+                raise kind(f"{self.path} passes the limit of {limit} MiB without a trace event. {_HOW_TO_RECORD}")
+        if parser is None:
+            raise InputError(f"{self.path} is empty. {_HOW_TO_RECORD}")
+        if repair.depth > 0 or repair.in_string:
+            raise EOFError
+        parser.close()
+        if not found and self.field("traceEvents") != []:
+            raise NotATrace(f"{self.path} is not a trace: it holds no trace events. {_HOW_TO_RECORD}")
+
+    def _feed(self, parser: Any, piece: bytes) -> None:
+        if len(self._head) < 2:
+            self._head.append(piece)
+        self._tail.append(piece)
+        try:
+            parser.send(piece)
+        except (ijson.JSONError, ValueError, ArithmeticError) as error:
+            message = error.args[0] if error.args else error
+            cause = (message.decode(errors="replace") if isinstance(message, bytes) else str(message)).split("\n")[0]
+            raise InputError(f"{self.path} is not valid JSON ({cause.rstrip('.')}). {_HOW_TO_RECORD}") from None
+
+    def _prefix(self, start: bytes) -> str:
+        """Where the events are: under `traceEvents`, or at the top in a bare array."""
+        if start[:1] in b"{[":
+            return "item" if start[:1] == b"[" else "traceEvents.item"
+        for magic, name in _ARCHIVES.items():
+            if start.startswith(magic):
+                raise NotATrace(f"{self.path} is a {name} file, not a trace. If it holds one, unpack it first.")
+        if start.startswith(b"version https://git-lfs"):
+            raise InputError(f"{self.path} is a Git LFS pointer, not a trace. Run `git lfs pull` first.")
+        raise NotATrace(f"{self.path} is not a trace: it is not a JSON object or array. {_HOW_TO_RECORD}")
+
+    def _text(self) -> Iterator[bytes]:
+        """The content as UTF-8 without a byte-order mark, then one empty chunk."""
+        chunks = self._bytes()
+        first = next(chunks, b"")
+        # Windows PowerShell's `>` writes UTF-16.
+        if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
+            first = decoder.decode(first).encode()
+            chunks = (decoder.decode(chunk).encode() for chunk in chunks)
+        yield first.removeprefix(codecs.BOM_UTF8)
+        yield from filter(None, chunks)
+        yield b""
+
+    def _bytes(self) -> Iterator[bytes]:
+        with (gzip.open if self._is_gzip() else open)(self.path, "rb") as file:
+            while chunk := file.read(_CHUNK):
+                yield chunk
+
+    def _is_gzip(self) -> bool:
+        with self.path.open("rb") as file:
+            return file.read(2) == b"\x1f\x8b"
+
+    def _check_size(self) -> None:
+        if self.path.exists() and not self.path.is_file():
+            raise InputError(f"{self.path} is not a regular file. Save the trace to a file and pass that.")
+        size, unpacked = self.path.stat().st_size, ""
+        if size <= MAX_BYTES and self._is_gzip():
+            # Decompressing is many times faster than parsing, so this pass makes a cut or oversized file fail early.
+            size, unpacked = 0, " after decompression"
+            for chunk in self._bytes():
+                if (size := size + len(chunk)) > MAX_BYTES:
+                    break
+        if size > MAX_BYTES:
+            limit = f"{MAX_BYTES / 2**30:g} GiB"
+            raise InputError(f"{self.path} is larger than the limit of {limit}{unpacked}. Record fewer steps.")
