@@ -1,0 +1,126 @@
+"""Reading a report's JSON, and writing its three files atomically."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from autolayout.errors import InputError
+
+# A report of 2,000 layers takes a few MB. Anything far larger is a trace or a checkpoint given by mistake.
+MAX_BYTES = 200 * 2**20
+_SUFFIXES = (".html", ".json", ".md")
+
+
+class ReportPaths(NamedTuple):
+    html: Path
+    json: Path
+    markdown: Path
+
+
+def report_paths(path: str | os.PathLike[str]) -> ReportPaths:
+    """The three files of a report. Other dots are part of the name, as in `resnet50.a1_in1k`."""
+    text = os.path.expanduser(path)
+    if os.path.basename(text) in ("", ".", ".."):
+        example = os.path.join(text, "model.html")
+        raise InputError(f"the report path '{text}' has no file name; give one, such as {example}")
+    stem, suffix = os.path.splitext(text)
+    if suffix.lower() not in _SUFFIXES:
+        stem, suffix = text, ""
+    return ReportPaths(*(Path(text if suffix.lower() == each else stem + each) for each in _SUFFIXES))
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    """Parse UTF-8, UTF-16 or UTF-32 JSON, with or without a byte-order mark."""
+    file = Path(os.path.expanduser(path))
+    if file.suffix.lower() in (".html", ".md"):
+        raise InputError(f"{path} is a rendering of a report; give the JSON beside it, {file.with_suffix('.json')}")
+    try:
+        with file.open("rb") as stream:
+            raw = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the report {path}: {error.strerror}") from None
+    if len(raw) > MAX_BYTES or raw.startswith(b"\x1f\x8b"):
+        raise InputError(f"{path} is not an autolayout report. {_TRACE_HINT}")
+    if not raw.strip():
+        raise InputError(f"{path} is empty; run `autolayout profile` to write the report again")
+    try:
+        data = json.loads(raw)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not a JSON report: it is not UTF-8 or UTF-16 text") from None
+    except RecursionError:
+        raise InputError(f"{path} is not an autolayout report: it is nested too deeply") from None
+    except ValueError as error:
+        raise InputError(f"{path} is truncated or is not JSON: {error}") from None
+    if isinstance(data, dict) and "traceEvents" in data:
+        raise InputError(f"{path} is not an autolayout report. {_TRACE_HINT}")
+    return data
+
+
+_TRACE_HINT = "To make one from a profiler trace, run `autolayout profile --trace FILE`"
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raise InputError if `Report.save(path)` could not succeed. Leaves nothing behind."""
+    for file in report_paths(path):
+        try:
+            target = _target(file)
+            folder = next(parent for parent in target.parents if parent.exists())
+            if not folder.is_dir():
+                raise InputError(f"cannot write {file}: {folder} is a file, not a folder")
+            # Rehearse in a scratch folder: permission bits say nothing of read-only mounts or overlong names.
+            with tempfile.TemporaryDirectory(dir=folder, prefix=".autolayout-") as scratch:
+                rehearsal = scratch / target.relative_to(folder)
+                rehearsal.parent.mkdir(parents=True, exist_ok=True)
+                rehearsal.touch()
+        except OSError as error:
+            raise _unwritable(file, error) from None
+
+
+def write_together(contents: dict[Path, str]) -> None:
+    """Write files that belong together. If anything fails, the previous ones are left as they were."""
+    with contextlib.ExitStack() as cleanup:
+        staged = []
+        try:
+            for file, text in contents.items():
+                target = _target(file)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                scratch = tempfile.TemporaryDirectory(dir=target.parent, prefix=".autolayout-")
+                new = Path(cleanup.enter_context(scratch), "new")
+                # A file name that is not valid UTF-8 reaches us as lone surrogates.
+                new.write_bytes(text.encode("utf-8", "backslashreplace"))
+                if target.exists():
+                    shutil.copy2(target, new.with_name("old"))
+                    shutil.copymode(target, new)
+                staged.append((file, new, target))
+            with contextlib.ExitStack() as undo:
+                for file, new, target in staged:  # noqa: B007 (`file` names the failure below)
+                    os.replace(new, target)
+                    undo.callback(_restore, new.with_name("old"), target)
+                undo.pop_all()
+        except OSError as error:
+            raise _unwritable(file, error) from None
+
+
+def _target(file: Path) -> Path:
+    """Where the bytes go: through symbolic links, which renaming would otherwise replace."""
+    target = Path(os.path.realpath(file))
+    if target.exists() and not target.is_file():
+        raise InputError(f"cannot write {file}: it exists and is not a file; choose another name")
+    return target
+
+
+def _restore(old: Path, target: Path) -> None:
+    if old.exists():
+        os.replace(old, target)
+    else:
+        target.unlink()
+
+
+def _unwritable(file: Path, error: OSError) -> InputError:
+    return InputError(f"cannot write {file}: {error.strerror or error}; choose another folder or name")

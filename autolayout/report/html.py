@@ -1,0 +1,150 @@
+"""The HTML rendering: one offline page that reads the same without scripts."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+from markupsafe import Markup, escape
+
+from autolayout.report import picture, summary, wording
+from autolayout.report.schema import Record
+
+MAX_BYTES = 1_950_000
+# (rows a table, layers whose candidates are listed). The first that fits is used, and the page says what it left out.
+_DETAIL = [(10**9, 10**9), (10**9, 200), (1000, 100), (400, 100), (100, 50)]
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    text: str
+    parts: list[tuple[str, float]]  # (CSS class, percent of the chart's width)
+
+
+def render(report: Record) -> str:
+    template = _environment().get_template("report.html.j2")
+    for max_rows, max_candidates in _DETAIL:
+        page = template.render(
+            report=report,
+            max_rows=max_rows,
+            charts=_charts(report),
+            environment=_facts(report),
+            modes=[_mode(report, *entry, max_rows, max_candidates) for entry in summary.modes(report).items()],
+        )
+        if len(page.encode()) <= MAX_BYTES:
+            break
+    return page
+
+
+def _mode(report: Record, name: str, outcome: Record, max_rows: int, max_candidates: int) -> Record:
+    parts = ("layers", "regions", "conversions", "implementations", "code")
+    mode: Record = {part: [entry for entry in report["plan"][part] if entry["mode"] == name] for part in parts}
+    layers = mode["layers"]
+    ranked = [layer["id"] for layer in sorted(layers, key=lambda x: -(x["cost_us"]["original"] or x["time_us"] or 0))]
+    return {
+        **mode,
+        "name": name,
+        "outcome": outcome,
+        "verdict": summary.mode_verdict(outcome["applied"], outcome["reason"], outcome["speedup"]),
+        "picture": picture.draw(layers, mode["conversions"]),
+        "leftovers": summary.leftovers(report, name),
+        "listed": set(ranked[:max_rows]),
+        "detailed": set(ranked[:max_candidates]),
+        "modules": {layer["id"]: wording.module(layer["module"]) for layer in layers},
+    }
+
+
+def _charts(report: Record) -> dict[str, list[Bar]]:
+    charts = {}
+    if report["speedup"] and report["speedup"]["times_us"]["original"]:
+        times = report["speedup"]["times_us"]
+        applied = not report["plan"] or report["plan"]["applied"]
+        runners = {
+            "original": "Original",
+            "one_liner": "One-liner",
+            "autolayout": "autolayout" if applied else "Unused plan",
+        }
+        missing = "fails" if report["speedup"]["one_liner_error"] else wording.NOT_MEASURED
+        charts["Time of one step"] = _bars([
+            (label, missing, []) if times[key] is None
+            else (label, wording.duration(times[key]), [("ours" if key == "autolayout" and applied else "work", times[key])])
+            for key, label in runners.items()
+        ])  # fmt: skip
+    sides = {"Before": report["before"], "After": report["after"]} if report["plan"] else {"Kernels": report["before"]}
+    if any(profile and profile["measured"] for profile in sides.values()):
+        charts["Kernel time"] = _bars([_kernel_time(label, profile) for label, profile in sides.items()])
+    return charts
+
+
+_Row = tuple[str, str, list[tuple[str, float]]]
+
+
+def _kernel_time(label: str, profile: Record | None) -> _Row:
+    if not profile or not profile["measured"]:
+        return label, wording.NOT_MEASURED, []
+    total = profile["kernels"]["time_us"]
+    layout = [(part, profile[part]["time_us"]) for part in ("transposes", "copies", "other_layout") if profile[part]]
+    return label, wording.duration(total), [("work", max(0, total - sum(time for _, time in layout))), *layout]
+
+
+def _bars(rows: list[_Row]) -> list[Bar]:
+    longest = max(sum(value for _, value in parts) for _, _, parts in rows)
+    return [
+        Bar(label, text, [(kind, round(100 * value / longest, 2)) for kind, value in parts if value])
+        for label, text, parts in rows
+    ]
+
+
+def _facts(report: Record) -> dict[str, str]:
+    model, plan = report["model"], report["plan"]
+    facts: Record = {}
+    for key, value in report["environment"].items():
+        if isinstance(value, dict):
+            facts.update({name if key == "libraries" else f"{key}.{name}": item for name, item in value.items()})
+        else:
+            facts[key.replace("_", " ")] = value
+    if model["parameters"] is not None:
+        facts["parameters"] = f"{model['parameters']:,}"
+    if model["convolutions"] and model["convolutions_in_graph"] is not None:
+        facts["convolutions in a graph"] = f"{model['convolutions_in_graph']} of {model['convolutions']}"
+    if plan:
+        facts["strategy"] = plan["strategy"]
+        facts["time to optimize"] = plan["seconds"] and wording.duration(plan["seconds"] * 1e6)
+    if report["speedup"]:
+        facts["race rounds"] = report["speedup"]["rounds"]
+    return {name: str(value) for name, value in facts.items() if value is not None and value != ""}
+
+
+def _prose(text: str) -> Markup:
+    """Escape a sentence, keeping its `quoted code` as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(wording.printable(text)))))
+
+
+def _listing(code: str, max_lines: int) -> Markup:
+    lines = code.strip("\n").split("\n")
+    if len(lines) > max_lines:
+        lines[max_lines:] = [f"# and {len(lines) - max_lines:,} more lines in the JSON report"]
+    return escape("\n".join(map(wording.printable, lines)))
+
+
+def _finalize(value: Any) -> Any:
+    return wording.printable(value) if type(value) is str else value
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("autolayout.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(summary=summary, wording=wording, colour=picture.colour)
+    environment.filters.update(prose=_prose, listing=_listing, duration=wording.duration, thousands="{:,}".format)
+    return environment

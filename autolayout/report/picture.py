@@ -1,0 +1,158 @@
+"""Lays out a plan's graph: boxes in run order, wrapped like text, with arcs for the edges that skip ahead."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from itertools import groupby
+
+from autolayout.report import summary, wording
+from autolayout.report.schema import Record
+
+MAX_BOXES = 48
+COLOURS = 6
+_COLUMNS = 8
+_WIDTH, _HEIGHT = 116, 50
+_GAP, _HEADROOM, _MARGIN = 24, 34, 22
+_PAGE = 2 * _MARGIN + _COLUMNS * (_WIDTH + _GAP) - _GAP
+
+
+@dataclass(frozen=True)
+class Box:
+    x: int
+    y: int
+    label: str
+    caption: str
+    tooltip: str
+    colour: str
+    stripes: list[tuple[float, float, str]]  # (offset, width, colour): the regions of the layers inside, in order
+    transposes: int
+
+
+@dataclass(frozen=True)
+class Marker:
+    x: int
+    y: int
+    count: int
+    tooltip: str
+
+
+@dataclass(frozen=True)
+class Picture:
+    height: int
+    boxes: list[Box]
+    edges: list[str]  # SVG paths
+    markers: list[Marker]
+    folded: bool
+    width: int = _PAGE
+    box_width: int = _WIDTH
+    box_height: int = _HEIGHT
+
+
+def colour(region: int | None) -> str:
+    """The CSS class of a region."""
+    return "plain" if region is None else f"r{region % COLOURS}"
+
+
+def draw(layers: list[Record], conversions: list[Record]) -> Picture:
+    """The picture of one mode's layers, folded by module into at most MAX_BOXES boxes."""
+    groups = _fold(layers)
+    home = {layer["id"]: index for index, group in enumerate(groups) for layer in group}
+    links = {(home[source], home[layer["id"]]) for layer in layers for source in layer["inputs"] if source in home}
+    return Picture(
+        height=math.ceil(len(groups) / _COLUMNS) * (_HEIGHT + _HEADROOM) + 8,
+        boxes=[_box(index, group) for index, group in enumerate(groups)],
+        edges=[_edge(start, end) for start, end in sorted(links) if start < end],
+        markers=_markers(conversions, home),
+        folded=len(groups) < len(layers),
+    )
+
+
+def _fold(layers: list[Record]) -> list[list[Record]]:
+    """Group neighbours by the longest module prefix that fits. Flat models are cut into even stretches."""
+    finer = [[layer] for layer in layers]
+    depth = max((layer["module"].count(".") + 1 for layer in layers), default=0)
+    while len(finer) > MAX_BOXES and depth:
+        coarser = [list(run) for _, run in groupby(layers, lambda layer: layer["module"].split(".")[:depth])]
+        if len(coarser) < _COLUMNS:
+            break
+        finer, depth = coarser, depth - 1
+    stretch = math.ceil(len(finer) / MAX_BOXES) or 1
+    return [[layer for group in finer[at : at + stretch] for layer in group] for at in range(0, len(finer), stretch)]
+
+
+def _corner(index: int) -> tuple[int, int]:
+    row, column = divmod(index, _COLUMNS)
+    return _MARGIN + column * (_WIDTH + _GAP), _HEADROOM + row * (_HEIGHT + _HEADROOM)
+
+
+def _name(group: list[Record]) -> str:
+    paths = [layer["module"].split(".") for layer in group]
+    shared = []
+    for parts in zip(*paths, strict=False):
+        if len(set(parts)) > 1:
+            break
+        shared.append(parts[0])
+    if shared:
+        return wording.module(".".join(shared))
+    return f"{wording.module(paths[0][0])} to {wording.module(paths[-1][0])}"
+
+
+def _box(index: int, group: list[Record]) -> Box:
+    name = _name(group)
+    caption = "+".join(group[0]["ops"]) if len(group) == 1 else wording.plural(len(group), "layer")
+    colours = [colour(layer["region"]) for layer in group]
+    stripes, offset = [], 0.0
+    for shade, run in groupby(colours):
+        width = len(list(run)) * (_WIDTH - 16) / len(group)
+        if shade != "plain":
+            stripes.append((round(8 + offset, 1), round(width, 1), shade))
+        offset += width
+    transposes = sum(layer["transposes"]["count"] for layer in group if layer["transposes"])
+    layouts = ", ".join(f"{count} {layout}" for layout, count in Counter(layer["layout"] for layer in group).items())
+    tooltip = f"{name}: {caption} ({layouts})"
+    if transposes:
+        tooltip += f"; {wording.plural(transposes, 'transpose')} in the original"
+    label, caption = (wording.shorten(wording.printable(text), width) for text, width in ((name, 16), (caption, 18)))
+    return Box(*_corner(index), label, caption, tooltip, Counter(colours).most_common(1)[0][0], stripes, transposes)
+
+
+def _edge(start: int, end: int) -> str:
+    """An edge that crosses rows leaves by the right margin and comes back by the left, like a slur in a score."""
+    (x1, y1), (x2, y2) = _corner(start), _corner(end)
+    if end == start + 1:
+        middle = _HEIGHT // 2
+        if y1 == y2:
+            return f"M{x1 + _WIDTH} {y1 + middle}H{x2}"
+        turn = y1 + _HEIGHT + 5
+        return (
+            f"M{x1 + _WIDTH} {y1 + middle}h8q6 0 6 6V{turn - 6}q0 6-6 6H{x2 - 8}q-6 0-6 6V{y2 + middle - 6}q0 6 6 6h8"
+        )
+    x1, x2 = x1 + _WIDTH - 34, x2 + 22
+    rise = min(8 + 2 * (end - start), _HEADROOM - 10)
+    leave, arrive = f"M{x1} {y1}v{6 - rise}q0-6 6-6", f"H{x2 - 6}q6 0 6 6V{y2}"
+    return leave + arrive if y1 == y2 else f"{leave}H{_PAGE}M0 {y2 - rise}{arrive}"
+
+
+def _markers(conversions: list[Record], home: dict[str, int]) -> list[Marker]:
+    """A conversion sits on the way into its consumer, or out of its producer if it feeds the graph's output."""
+    places: dict[tuple[int, int], list[Record]] = {}
+    for conversion in conversions:
+        consumer, producer = home.get(conversion["consumer"]), home.get(conversion["producer"])
+        if consumer is not None and consumer == producer:
+            x, y = _corner(consumer)
+            place = x + _WIDTH // 2, y + _HEIGHT + 1
+        elif consumer is not None:
+            x, y = _corner(consumer)
+            place = x - _GAP // 2, y + _HEIGHT // 2
+        elif producer is not None:
+            x, y = _corner(producer)
+            place = x + _WIDTH + _GAP // 2, y + _HEIGHT // 2
+        else:
+            continue
+        places.setdefault(place, []).append(conversion)
+    return [
+        Marker(x, y, len(here), wording.shorten("; ".join(map(summary.describe_conversion, here)), 300))
+        for (x, y), here in places.items()
+    ]

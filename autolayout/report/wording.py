@@ -1,0 +1,94 @@
+"""How figures and names are spelled, the same in every rendering."""
+
+from __future__ import annotations
+
+import unicodedata
+
+from autolayout.report.schema import Record
+
+NOT_MEASURED = "not measured"
+# Controls move a terminal's cursor, format characters reorder text, and separators end a Markdown table's row.
+_INVISIBLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+
+
+def printable(text: str) -> str:
+    """The text on one line, with invisible characters spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in _INVISIBLE else char for char in text)
+
+
+def shorten(text: str, width: int) -> str:
+    """Cut the middle: module paths and kernel names differ at both ends."""
+    if len(text) <= width:
+        return text
+    head = (width - 1) // 2
+    return f"{text[:head]}…{text[head + 1 - width :]}"
+
+
+def duration(time_us: float | None) -> str:
+    if time_us is None:
+        return NOT_MEASURED
+    for unit, scale in (("s", 1e6), ("ms", 1e3)):
+        if time_us >= 0.9995 * scale:
+            return f"{_three_digits(time_us / scale)} {unit}"
+    return f"{_three_digits(time_us)} µs"
+
+
+def size(count: int | None) -> str:
+    if count is None:
+        return NOT_MEASURED
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= 0.9995 * scale:
+            return f"{_three_digits(count / scale)} {unit}"
+    return f"{count} B" if count else "none"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 or value == 0 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
+
+
+def percent(value: float | None) -> str:
+    if value is None:
+        return NOT_MEASURED
+    return "<0.1%" if 0 < value < 0.05 else f"{value:.1f}%"
+
+
+def interval(ratio: Record) -> str:
+    return f"95% interval {ratio['low']:.2f} to {ratio['high']:.2f}"
+
+
+def stat(value: Record | None) -> str:
+    if value is None:
+        return NOT_MEASURED
+    return f"{value['count']:,} ({duration(value['time_us'])})" if value["count"] else "0"
+
+
+def plural(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun[:-1]}ies" if noun.endswith("py") else f"{count:,} {noun}s"
+
+
+def sentence(text: str) -> str:
+    """End with a full stop. The first word is capitalised only where it cannot be a name."""
+    if not text:
+        return ""
+    first = text.split(" ", 1)[0].rstrip(":,")
+    if first.isalpha() and first.islower() and first not in ("autolayout", "torch"):
+        text = text[0].upper() + text[1:]
+    return text if text[-1] in ".!?" else text + "."
+
+
+def module(path: str) -> str:
+    return path or "(root)"
+
+
+def shape(dimensions: list[int] | None) -> str:
+    return "" if dimensions is None else "x".join(map(str, dimensions)) or "scalar"
+
+
+def location(source: Record | None) -> str:
+    if not source:
+        return ""
+    return source["file"] if source["line"] is None else f"{source['file']}:{source['line']}"
