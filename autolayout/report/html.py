@@ -16,6 +16,7 @@ from autolayout.report.schema import Record
 MAX_BYTES = 1_950_000
 # (rows a table, layers whose candidates are listed). The first that fits is used, and the page says what it left out.
 _DETAIL = [(10**9, 10**9), (10**9, 200), (1000, 100), (400, 100), (100, 50)]
+_Row = tuple[str, str, list[tuple[str, float]]]  # label, text, [(CSS class, microseconds)]
 
 
 @dataclass(frozen=True)
@@ -61,26 +62,23 @@ def _mode(report: Record, name: str, outcome: Record, max_rows: int, max_candida
 def _charts(report: Record) -> dict[str, list[Bar]]:
     charts = {}
     if report["speedup"] and report["speedup"]["times_us"]["original"]:
-        times = report["speedup"]["times_us"]
         applied = not report["plan"] or report["plan"]["applied"]
-        runners = {
-            "original": "Original",
-            "one_liner": "One-liner",
-            "autolayout": "autolayout" if applied else "Unused plan",
-        }
-        missing = "fails" if report["speedup"]["one_liner_error"] else wording.NOT_MEASURED
-        charts["Time of one step"] = _bars([
-            (label, missing, []) if times[key] is None
-            else (label, wording.duration(times[key]), [("ours" if key == "autolayout" and applied else "work", times[key])])
-            for key, label in runners.items()
-        ])  # fmt: skip
+        charts["Time of one step"] = _bars(_step_times(report["speedup"], applied))
     sides = {"Before": report["before"], "After": report["after"]} if report["plan"] else {"Kernels": report["before"]}
     if any(profile and profile["measured"] for profile in sides.values()):
         charts["Kernel time"] = _bars([_kernel_time(label, profile) for label, profile in sides.items()])
     return charts
 
 
-_Row = tuple[str, str, list[tuple[str, float]]]
+def _step_times(speedup: Record, applied: bool) -> list[_Row]:
+    ours = ("autolayout", "ours") if applied else ("Unused plan", "work")
+    runners = {"original": ("Original", "work"), "one_liner": ("One-liner", "work"), "autolayout": ours}
+    rows = []
+    for key, (label, kind) in runners.items():
+        time = speedup["times_us"][key]
+        text = "fails" if key == "one_liner" and speedup["one_liner_error"] else wording.duration(time)
+        rows.append((label, text, [(kind, time)] if time else []))
+    return rows
 
 
 def _kernel_time(label: str, profile: Record | None) -> _Row:

@@ -13,6 +13,7 @@ from autolayout.report.schema import Record
 MAX_BOXES = 48
 COLOURS = 6
 _COLUMNS = 8
+_LABEL = 16  # characters that fit a box
 _WIDTH, _HEIGHT = 116, 50
 _GAP, _HEADROOM, _MARGIN = 24, 34, 22
 _PAGE = 2 * _MARGIN + _COLUMNS * (_WIDTH + _GAP) - _GAP
@@ -74,12 +75,16 @@ def _fold(layers: list[Record]) -> list[list[Record]]:
     finer = [[layer] for layer in layers]
     depth = max((layer["module"].count(".") + 1 for layer in layers), default=0)
     while len(finer) > MAX_BOXES and depth:
-        coarser = [list(run) for _, run in groupby(layers, lambda layer: layer["module"].split(".")[:depth])]
+        coarser = _by_prefix(layers, depth)
         if len(coarser) < _COLUMNS:
             break
         finer, depth = coarser, depth - 1
     stretch = math.ceil(len(finer) / MAX_BOXES) or 1
     return [[layer for group in finer[at : at + stretch] for layer in group] for at in range(0, len(finer), stretch)]
+
+
+def _by_prefix(layers: list[Record], depth: int) -> list[list[Record]]:
+    return [list(run) for _, run in groupby(layers, lambda layer: layer["module"].split(".")[:depth])]
 
 
 def _corner(index: int) -> tuple[int, int]:
@@ -114,7 +119,10 @@ def _box(index: int, group: list[Record]) -> Box:
     tooltip = f"{name}: {caption} ({layouts})"
     if transposes:
         tooltip += f"; {wording.plural(transposes, 'transpose')} in the original"
-    label, caption = (wording.shorten(wording.printable(text), width) for text, width in ((name, 16), (caption, 18)))
+    label = wording.printable(name)
+    if len(label) > _LABEL:
+        label = "…" + label[1 - _LABEL :].lstrip(".")  # the end of a path is what tells neighbours apart
+    caption = wording.shorten(wording.printable(caption).replace("batch_norm", "bn"), _LABEL + 2)
     return Box(*_corner(index), label, caption, tooltip, Counter(colours).most_common(1)[0][0], stripes, transposes)
 
 

@@ -66,7 +66,7 @@ def verdict(report: Record) -> Verdict:
 def mode_verdict(applied: bool, reason: str, speedup: Record | None) -> Verdict:
     detail = wording.sentence(reason)
     if not applied:
-        return Verdict("Nothing to gain: the model runs its own code", detail, "plain")
+        return Verdict("No gain: the model runs its own code", detail, "plain")
     if not speedup:
         return Verdict("Plan applied, speed not measured", detail, "plain")
     ratio = speedup["vs_original"]

@@ -1,0 +1,154 @@
+"""The command line's grammar. A usage error exits with 2."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from autolayout import __version__
+from autolayout.cli.shapes import InputSpec, parse_input
+from autolayout.errors import InputError
+from autolayout.report.wording import printable
+
+_NEEDS_A_MODEL = ("input_shape", "train", "amp", "device", "weights", "strategy", "budget", "plan", "tensorboard")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)}\nRun `{self.prog} --help` for the options.\n")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(
+        prog="autolayout",
+        description="Find the layout transposes in a PyTorch model and plan them away.",
+        epilog="Exit codes: 0 fine, 1 error, 2 usage, 3 a gate failed.",
+    )
+    parser.add_argument("--version", action="version", version=f"autolayout {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose, add_arguments in (
+        ("profile", "optimize a model, or read a recorded trace, and write a report", _profile),
+        ("show", "print a saved report", _show),
+        ("check", "gate a saved report; exit with 3 if it fails", _check),
+    ):
+        add_arguments(commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}."))
+    args = parser.parse_args(argv)
+    if problem := _conflict(args):
+        commands.choices[args.command].error(problem)
+    return args
+
+
+def _profile(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="file.py:name, package.module:name, torchvision:NAME, timm:NAME or hf:NAME (default: a small detector)",
+    )
+    add(
+        "--input-shape",
+        action="append",
+        type=_input,
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="such as 8,3,224,224 or mask=8x128:int64; repeat it for several inputs",
+    )
+    add("--train", action="store_true", help="plan a training step as well as inference")
+    add("--amp", action="store_true", help="run under autocast: bfloat16 on the CPU, float16 on CUDA")
+    add("--device", help="cpu, cuda or cuda:N (default: CUDA when there is one)")
+    add("--weights", metavar="FILE", help="a .pt or .safetensors checkpoint to load")
+    add(
+        "--strategy",
+        choices=("measured", "channels_last"),
+        help="time each layer and race the result (the default), or use channels_last wherever it is legal",
+    )
+    add(
+        "--budget",
+        type=_number("a number of seconds, such as 30", "s"),
+        metavar="SECONDS",
+        help="time to spend measuring",
+    )
+    add("--plan", metavar="REPORT.json", help="apply a saved report's plan without measuring")
+    add("--tensorboard", metavar="DIR", help="write the before and after traces for TensorBoard")
+    add("--trace", metavar="FILE", help="read a torch.profiler trace, or a folder of them, instead of running a model")
+    add("--out", default="reports", metavar="DIR", help="the report's folder (default: reports)")
+    add("--name", help="writes NAME.html, NAME.json and NAME.md (default: from the model or the trace)")
+
+
+def _show(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("report", metavar="REPORT.json")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--steps", action="store_true", help="list the model's layers in run order")
+    what.add_argument("--format", choices=("text", "markdown", "html"), default="text", help="default: text")
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    add, percent = parser.add_argument, _number("a percentage, such as 5 or 2.5%", "%")
+    add("report", metavar="REPORT.json")
+    add(
+        "--baseline",
+        metavar="OLD.json",
+        help="fail if a layer gained a transpose, copy, conversion or barrier, or is no longer traced",
+    )
+    add(
+        "--max-transpose-share",
+        type=percent,
+        metavar="PERCENT",
+        help="the most of kernel time that transposes may take",
+    )
+    add(
+        "--min-speedup",
+        type=_number("a ratio, such as 1.2", "x"),
+        metavar="RATIO",
+        help="fail if the speed-up's whole interval is below this",
+    )
+    add(
+        "--max-slowdown",
+        type=percent,
+        metavar="PERCENT",
+        help="also compare times with the baseline's, if the environments are alike",
+    )
+
+
+def _conflict(args: argparse.Namespace) -> str | None:
+    for key, value in vars(args).items():
+        # An unset shell variable must not quietly switch a gate off.
+        if value == "":
+            return f"{_spelling(key)} is empty"
+    if args.command == "check" and args.max_slowdown is not None and not args.baseline:
+        return "--max-slowdown needs --baseline"
+    if args.command != "profile":
+        return None
+    given = [key for key in ("model", *_NEEDS_A_MODEL) if vars(args)[key] is not None and vars(args)[key] is not False]
+    if args.trace and given:
+        return f"--trace reads a recording and runs no model, so it does not take {', '.join(map(_spelling, given))}"
+    names = [spec.name for spec in args.input_shape or [] if spec.name]
+    if len(names) > len(set(names)):
+        return f"--input-shape names '{max(names, key=names.count)}' more than once"
+    return None
+
+
+def _spelling(key: str) -> str:
+    return key.upper() if key in ("model", "report") else "--" + key.replace("_", "-")
+
+
+def _input(text: str) -> InputSpec:
+    try:
+        return parse_input(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _number(expected: str, unit: str) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            value = float(text.strip().lower().removesuffix(unit))
+        except ValueError:
+            value = math.nan
+        if not 0 <= value < math.inf:
+            raise argparse.ArgumentTypeError(f"'{text}' is not {expected}")
+        return value
+
+    return convert

@@ -1,0 +1,162 @@
+import copy
+import re
+from html import unescape
+
+import pytest
+
+from autolayout.errors import InputError
+from autolayout.report import Report, gate, markdown, picture, schema, summary, terminal, wording
+from tests.report import records
+
+
+def renderings(data):
+    page = re.sub(r"<(style|script)>.*?</\1>", "", Report(data).to_html(), flags=re.DOTALL)
+    return {
+        "text": terminal.details(schema.complete(data)),
+        "markdown": Report(data).to_markdown(),
+        "html": unescape(re.sub(r"<[^>]+>", " ", page)),
+    }
+
+
+@pytest.mark.parametrize("form", ["text", "markdown", "html"])
+def test_every_rendering_has_the_verdict_and_what_is_left(form):
+    text = renderings(records.optimized())[form]
+    for fact in ("1.50x faster", "1.45 to 1.55", "1.20x", "12 → 3", "2.50 MB", "Test CPU", "net.py:12", "reshape"):
+        assert fact in text
+    left = text[text.index("What is left") :]
+    assert left.index("Decode") < left.index("x.view(n, -1)"), "costliest first"
+
+
+@pytest.mark.parametrize("form", ["text", "markdown", "html"])
+def test_a_trace_report_breaks_the_transposes_down_and_ends_with_advice(form):
+    text = renderings(records.traced())[form]
+    facts = ["20.0% of kernel time", "1.25x", "nchwToNhwcKernel", "aten::cudnn_convolution", "forward", "2, 8, 16, 16"]
+    for fact in [*facts, "stem", "Layout copies", "nhwcAddPaddingKernel", "rank1.json"]:
+        assert text.index(fact) < text.index("What to do next") < text.index("Switch the model")
+
+
+@pytest.mark.parametrize("form", ["text", "markdown", "html"])
+@pytest.mark.parametrize("make", [records.optimized, records.traced])
+def test_not_measured_is_never_shown_as_zero(make, form):
+    data = make()
+    for side in ("before", "after"):
+        if data[side]:
+            data[side] = {**records.profile({}), "measured": False, "reason": "the profiler gave no kernels"}
+    text = renderings(data)[form]
+    assert "not measured" in text and "profiler gave no kernels" in text
+    assert not re.search(r"No layout transposes|\b0 transposes|Transposes\W+0\b|→ 0|\b0\.0%", text)
+
+
+def test_both_modes_of_a_training_plan_are_shown():
+    data = records.optimized(modes=("training", "inference"))
+    data["plan"]["modes"]["inference"]["speedup"] = {"vs_original": records.ratio(2.25)}
+    shown = renderings(data)
+    assert all("1.50x faster" in text and "In inference: 2.25x faster" in text for text in shown.values())
+    assert "Layers in training" in shown["html"] and "Layers in inference" in shown["html"]
+
+
+def test_candidates_are_listed_with_times_and_refusals():
+    text = renderings(records.optimized())["html"]
+    assert "onednn_packed, channels_last: 50.0 µs" in text
+    assert "matmul, channels_last: unavailable, the kernel is not 1x1" in text
+
+
+def test_a_plan_that_lost_claims_no_speed_up_and_leaves_no_conversions():
+    data = records.optimized()
+    data["plan"].update(applied=False, reason="the plan lost the race")
+    for text in renderings(data).values():
+        assert "runs its own code" in text and "lost the race" in text and "faster" not in text
+    assert [item.kind for item in summary.leftovers(schema.complete(data))] == ["untraced", "barrier"]
+
+
+def test_a_failing_one_liner_is_named():
+    data = records.optimized()
+    data["speedup"].update(vs_one_liner=None, one_liner_error="view size is not compatible")
+    assert all("view size is not compatible" in text for text in renderings(data).values())
+
+
+@pytest.mark.parametrize("make", [records.optimized, records.traced])
+def test_names_stay_text(make):
+    name = "<img src=x>|*a* [b](c) `\x1b[2J\r\n# h\u202e"
+    data = schema.complete(records.renamed(make(), name))
+    outcome = gate.Outcome([gate.Failure(name, name, records.source(1, name), name)], [name], [name])
+    texts = [terminal.details(data), terminal.steps(data), terminal.gate(outcome), markdown.gate(outcome, data)]
+    for text in texts:
+        assert not re.search("[\x1b\r\u202e]|^# h", text, re.MULTILINE)
+    assert not re.search("[\x1b\r\u202e]|<img", Report(data).to_html())
+    comment = pytest.importorskip("markdown_it").MarkdownIt("commonmark").enable("table").render(texts[-1])
+    assert not re.search(r"<(img|a|em|h1)\b", comment)
+    assert wording.printable(name) in unescape(comment)
+
+
+@pytest.mark.parametrize("modes", [("inference",), ("training", "inference")])
+def test_a_2000_layer_report_stays_small(modes):
+    data = records.optimized(
+        [f"backbone.encoder.stages.{i // 200}.blocks.{i // 5}.conv{i % 5}" for i in range(2000)], modes
+    )
+    data["structure"]["barriers"] = [records.barrier(f"block{i}") for i in range(500)]
+    page = Report(data).to_html()
+    assert len(page.encode()) < 2_000_000
+    assert page.count("<tr><td data-v=") == 2000
+    assert ("1,000 costliest of 2,000 layers" in page) == (len(modes) == 2)
+    assert len(Report(data).to_markdown()) < 5000
+
+
+def draw(modules):
+    plan = schema.complete(records.optimized(modules))["plan"]
+    return picture.draw(plan["layers"], plan["conversions"])
+
+
+def test_the_picture_colours_regions_and_marks_conversions():
+    drawn = draw(["a", "b", "c"])
+    assert [(box.label, box.colour) for box in drawn.boxes] == [("a", "r0"), ("b", "r0"), ("c", "plain")]
+    [marker] = drawn.markers
+    assert drawn.boxes[1].x + drawn.box_width < marker.x < drawn.boxes[2].x
+
+
+def test_a_large_graph_is_folded_by_module():
+    drawn = draw([f"net.block{i // 20}.conv{i}" for i in range(400)])
+    assert [(box.label, box.caption) for box in drawn.boxes] == [(f"net.block{i}", "20 layers") for i in range(20)]
+
+
+@pytest.mark.parametrize("name", [str, lambda _: ""], ids=["flat", "functional"])
+def test_a_graph_with_no_nesting_is_folded_too(name):
+    drawn = draw([name(i) for i in range(1000)])
+    assert 8 <= len(drawn.boxes) <= picture.MAX_BOXES
+    assert sum(box.transposes for box in drawn.boxes) == 3000
+
+
+def test_steps_lists_each_call():
+    lines = terminal.steps(schema.complete(records.optimized())).splitlines()
+    tensor = "float32[2,8,16,16]"
+    assert lines[2].split() == ["stem", "Conv2d", tensor, tensor, "1,000", "channels_last", "120", "µs"]
+    assert lines[-1].endswith("not measured")
+
+
+def paths(value, prefix=()):
+    children = value.items() if isinstance(value, dict) else enumerate(value[:1]) if isinstance(value, list) else ()
+    for key, child in children:
+        yield (*prefix, key)
+        yield from paths(child, (*prefix, key))
+
+
+@pytest.mark.parametrize("make", [lambda: records.optimized(("a", "b")), records.traced], ids=["optimize", "trace"])
+@pytest.mark.parametrize("replacement", [None, 0, "", [], {}])
+def test_whatever_validation_accepts_can_be_rendered_and_gated(make, replacement):
+    original, accepted = make(), 0
+    baseline = schema.complete(original)
+    for *parents, key in paths(original):
+        data = node = copy.deepcopy(original)
+        for parent in parents:
+            node = node[parent]
+        node[key] = replacement
+        try:
+            report = schema.complete(data)
+            outcome = gate.check(report, baseline, max_transpose_share=5, min_speedup=1, max_slowdown=5)
+            gate.check(baseline, report, max_slowdown=5)
+        except InputError:
+            continue
+        assert terminal.details(report) and terminal.steps(report) and markdown.gate(outcome, report)
+        assert Report(data).to_html().endswith("</html>")
+        accepted += 1
+    assert accepted
