@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import re
 import sys
 from dataclasses import dataclass, field
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -182,18 +180,16 @@ def _is_integers(values: Any) -> bool:
 
 
 def _number(value: Any) -> float | None:
-    if not isinstance(value, Decimal | int | float | str):
-        return None
     try:
         number = float(value)
-    except (ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError):
         return None
     # Past this size a value is no time or identifier, and sums of such values could overflow.
-    return number if math.fabs(number) < 1e20 else None
+    return number if -1e20 < number < 1e20 else None
 
 
 def _integer(value: Any) -> int | None:
-    if type(value) is int:
+    if value is None or type(value) is int:
         return value
     number = _number(value)
     return None if number is None else int(number)

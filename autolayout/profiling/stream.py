@@ -9,6 +9,7 @@ import re
 import zlib
 from collections import deque
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from autolayout.profiling.repair import MAX_DEPTH, Repairer, TooDeep
 MAX_BYTES = 4 * 2**30  # of one file, after decompression
 MAX_GAP_BYTES = 32 * 2**20  # between two events; it bounds the memory that one event can take
 _CHUNK = 2**18
+_EVENT_END = re.compile(rb'}(?=\s*,\s*{\s*")')
+_HALF_PAIR = re.compile(rb"\\u[dD][89a-fA-F]")
 _HOW_TO_RECORD = "Pass a file written by torch.profiler's export_chrome_trace() or tensorboard_trace_handler()."
 _TRUNCATED = "is truncated: it ends in the middle of the trace. Copy or export it again."
 _ARCHIVES = {b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh": "bzip2"}
@@ -62,23 +65,27 @@ class EventStream:
         return None
 
     def _events(self) -> Iterator[dict[str, Any]]:
+        pieces = self._pieces()
+        first = next(pieces, None)
+        if first is None:
+            raise InputError(f"{self.path} is empty. {_HOW_TO_RECORD}")
+        prefix = self._prefix(first)
         parsed = ijson.sendable_list()
-        parser, repair = None, Repairer()
-        held, gap, found = b"", 0, False
-        for chunk in self._text():
-            if parser is None:
-                chunk = chunk.lstrip()
-                parser = ijson.items_coro(parsed, self._prefix(chunk)) if chunk else None
-            gap += len(chunk)
-            # An empty chunk marks the end, where whatever was held back has to go through.
-            cut = chunk.rfind(b"}") + 1
-            if cut or not chunk:
-                piece, held = repair(held + chunk[:cut]), chunk[cut:]
-                if parser is not None and piece:
-                    self._feed(parser, piece)
-            else:
-                held += chunk
-            for event in parsed:
+        parser, repair = ijson.items_coro(parsed, prefix), Repairer()
+        gap, found = 0, False
+        for piece in chain([first], pieces):
+            gap += len(piece)
+            # A run of whole events leaves the streaming parser in the state it was in, so it can bypass it. The
+            # json module reads it four times faster.
+            between_events = found and repair.depth == len(prefix.split(".")) and not repair.in_string
+            events = _whole_events(piece) if between_events else None
+            if events is None:
+                piece = repair(piece)
+                events = _whole_events(piece) if between_events else None
+            if events is None:
+                self._feed(parser, piece)
+                events = parsed
+            for event in events:
                 if type(event) is dict and "ph" in event:
                     gap, found = 0, True
                     yield event
@@ -87,13 +94,26 @@ class EventStream:
                 kind = InputError if found else NotATrace
                 limit = MAX_GAP_BYTES // 2**20
                 raise kind(f"{self.path} passes the limit of {limit} MiB without a trace event. {_HOW_TO_RECORD}")
-        if parser is None:
-            raise InputError(f"{self.path} is empty. {_HOW_TO_RECORD}")
         if repair.depth > 0 or repair.in_string:
             raise EOFError
-        parser.close()
         if not found and self.field("traceEvents") != []:
             raise NotATrace(f"{self.path} is not a trace: it holds no trace events. {_HOW_TO_RECORD}")
+
+    def _pieces(self) -> Iterator[bytes]:
+        """The text without leading blanks, cut after a `}`: where possible, one that seems to end an event."""
+        held, started = bytearray(), False
+        for chunk in self._text():
+            chunk = chunk if started else chunk.lstrip()
+            started |= bool(chunk)
+            match = _EVENT_END.search(chunk, max(len(chunk) - _CHUNK // 16, 0))
+            cut = match.end() if match else chunk.rfind(b"}") + 1
+            held += chunk[:cut]
+            if cut or len(held) > MAX_GAP_BYTES:
+                yield bytes(held)
+                held.clear()
+            held += chunk[cut:]
+        if held:
+            yield bytes(held)
 
     def _feed(self, parser: Any, piece: bytes) -> None:
         if len(self._head) < 2:
@@ -118,7 +138,7 @@ class EventStream:
         raise NotATrace(f"{self.path} is not a trace: it is not a JSON object or array. {_HOW_TO_RECORD}")
 
     def _text(self) -> Iterator[bytes]:
-        """The content as UTF-8 without a byte-order mark, then one empty chunk."""
+        """The content as UTF-8 without a byte-order mark."""
         chunks = self._bytes()
         first = next(chunks, b"")
         # Windows PowerShell's `>` writes UTF-16.
@@ -127,8 +147,7 @@ class EventStream:
             first = decoder.decode(first).encode()
             chunks = (decoder.decode(chunk).encode() for chunk in chunks)
         yield first.removeprefix(codecs.BOM_UTF8)
-        yield from filter(None, chunks)
-        yield b""
+        yield from chunks
 
     def _bytes(self) -> Iterator[bytes]:
         with (gzip.open if self._is_gzip() else open)(self.path, "rb") as file:
@@ -152,3 +171,15 @@ class EventStream:
         if size > MAX_BYTES:
             limit = f"{MAX_BYTES / 2**30:g} GiB"
             raise InputError(f"{self.path} is larger than the limit of {limit}{unpacked}. Record fewer steps.")
+
+
+def _whole_events(piece: bytes) -> list[Any] | None:
+    """The events in a piece of the form `, {...}, {...}`, or None if it is anything else or needs repair."""
+    piece = piece.lstrip()
+    # json would let half a surrogate pair through, and no report could then be written.
+    if not piece.startswith(b",") or (b"\\" in piece and _HALF_PAIR.search(piece)):
+        return None
+    try:
+        return json.loads(f"[{piece[1:].decode()}]") or None
+    except (ValueError, RecursionError):
+        return None
