@@ -1,0 +1,1 @@
+"""Capture: record one real run as torch.fx graphs, with the conditions under which each holds."""

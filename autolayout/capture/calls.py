@@ -1,0 +1,244 @@
+"""Follow module calls during a traced run: each is inlined into its caller, called as a whole, or left in Python."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx, nn
+
+from autolayout import private
+from autolayout.capture.frames import Frame, Obstacle, ambient_state, calls_untraced, source_of, summarize
+from autolayout.capture.numbers import Traced, concrete, traced
+from autolayout.capture.program import Info, info, values_in
+from autolayout.capture.tracer import Pending, Tracer, is_plain, tensors_in
+from autolayout.runtime.arguments import CONSTANTS, Unsupported, build_record, flatten_call, is_record, positional_names
+from autolayout.runtime.state import Replacement, own_forward
+
+# These take fused paths that a trace would switch off, or talk to other processes.
+_WHOLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder, nn.RNNBase)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(vars(module)[name] for name in private.MODULE_HOOKS)
+
+
+def _runs_whole(module: nn.Module) -> bool:
+    if isinstance(module, nn.SyncBatchNorm):
+        return module.training
+    return isinstance(module, _WHOLE) and type(module).forward.__module__.startswith("torch.")
+
+
+def _numpy_random_state() -> tuple:
+    state: Any = np.random.get_state()
+    return state[1].tobytes(), *state[2:]
+
+
+class _Spy(Replacement):
+    def __init__(self, module: nn.Module, follow: Callable[..., Any]) -> None:
+        self.own_forward, self.__wrapped__ = own_forward(module), module.forward
+        self.follow = functools.partial(follow, module, module.forward, positional_names(module.forward))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.follow(args, kwargs)
+
+
+class CallFollower:
+    """Instruments a throwaway copy of the model."""
+
+    def __init__(self, tracer: Tracer, root: nn.Module, in_python: dict[type, Obstacle]) -> None:
+        self.tracer, self.in_python = tracer, in_python
+        self.paths = {id(module): path for path, module in root.named_modules()}
+        self.failed: Frame | None = None
+        self.called_whole: list[nn.Module] = []
+        for module in root.modules():
+            vars(module)["forward"] = _Spy(module, self._forward)
+            if has_hooks(module) and module is not root:
+                vars(module)["_call_impl"] = functools.partial(self._hooked, module, module._call_impl)
+
+    def _hooked(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        obstacle = Obstacle("has hooks", contained=True, effect=True, suggestion="Remove hooks that are not needed.")
+        return self._follow(module, call, (), args, kwargs, obstacle)
+
+    def _forward(self, module: nn.Module, forward: Callable[..., Any], names: tuple, args: tuple, kwargs: dict) -> Any:
+        obstacle = self.in_python.get(type(module))
+        if _runs_whole(module):
+            obstacle = Obstacle("is a torch module that runs as a whole", contained=True, effect=module.training)
+        return self._follow(module, forward, names, args, kwargs, obstacle)
+
+    def _follow(self, module: nn.Module, call: Callable[..., Any], names: tuple, args: tuple, kwargs: dict,
+                obstacle: Obstacle | None) -> Any:  # fmt: skip
+        tracer = self.tracer
+        if tracer.pauses:
+            return call(*args, **kwargs)
+        caller = tracer.frame
+        with tracer.paused():
+            frame = Frame(module, self.paths[id(module)], caller, ambient_state(tracer.device.type), obstacle=obstacle)
+            if frame.ambient != caller.ambient:
+                tracer.block("switches the grad or autocast mode", "Move that block into a submodule.", contained=True)
+            pending = self._prepare_whole_call(args, kwargs)
+            if obstacle is not None:
+                args, kwargs = concrete((args, kwargs))
+            elif caller.obstacle is not None:
+                args, kwargs = (
+                    self._trace_numbers(args),
+                    dict(zip(kwargs, self._trace_numbers(kwargs.values()), strict=True)),
+                )
+            leaves = self._enter(frame, names, args, kwargs)
+            drawn = _numpy_random_state()
+        caller.children.append(frame)
+        tracer.frame = frame
+        try:
+            result = call(*args, **kwargs)
+            with tracer.paused():
+                if _numpy_random_state() != drawn:
+                    tracer.block("draws from NumPy's random generator", "Draw with torch.rand instead.")
+                self._leave(frame, names, args, kwargs, leaves, result)
+        except Exception:
+            self.failed = self.failed or frame
+            frame.block_with_callers(Obstacle("raises an exception that its caller handles"))
+            raise
+        finally:
+            tracer.frame = caller
+        with tracer.paused():
+            return self._join(frame, pending, result)
+
+    def _trace_numbers(self, values: Any) -> tuple:
+        """Numbers that Python code passes in become inputs of the graph."""
+        plain = concrete(tuple(values))
+        return tuple(traced(self.tracer, self.tracer.outside(v), v) if type(v) in (int, float) else v for v in plain)
+
+    def _prepare_whole_call(self, args: tuple, kwargs: dict) -> Pending | None:
+        def passable(value: Any) -> bool:
+            if type(value) in (tuple, list, dict, torch.Size):
+                return all(map(passable, value.values() if isinstance(value, dict) else value))
+            return is_plain(value) or isinstance(value, Traced) or type(value) in (*CONSTANTS, int, float)
+
+        return Pending(self.tracer, args, kwargs) if passable((args, kwargs)) else None
+
+    def _enter(self, frame: Frame, names: tuple, args: tuple, kwargs: dict) -> list[Any]:
+        frame.step = summarize([*args, *kwargs.values()]) if args or kwargs else [], []
+        try:
+            frame.arguments, leaves = flatten_call(names, args, kwargs)
+        except Unsupported as kind:
+            frame.unfit = f"takes {kind}"
+            return []
+        frame.leaves = [self.tracer.argument(leaf, {}) for leaf in leaves]
+        return leaves
+
+    def _leave(self, frame: Frame, names: tuple, args: tuple, kwargs: dict, leaves: list[Any], result: Any) -> None:
+        frame.step = frame.step[0], summarize(result)
+        if ambient_state(self.tracer.device.type) != frame.ambient:
+            self.tracer.block("leaves the grad or autocast mode switched")
+        if frame.arguments is not None:
+            try:
+                structure, after = flatten_call(names, args, kwargs)
+            except Unsupported:
+                structure, after = (), []
+            if _containers(structure) != _containers(frame.arguments) or not all(map(operator.is_, after, leaves)):
+                frame.unfit = "changes a container that it was passed"
+        if frame.obstacle is None and frame.unfit is None:
+            count = len(frame.nodes)
+            try:
+                frame.output = self._output(result, {id(item) for item in _mutables((args, kwargs))}, {})
+            except Unsupported as kind:
+                frame.unfit = f"returns {kind}"
+            frame.builders = frame.nodes[count:]
+            del frame.nodes[count:]
+
+    def _output(self, value: Any, seen: set[int], used: dict[int, fx.Node]) -> Any:
+        """The output as graph arguments, with nodes that rebuild any containers that fx has no literal for."""
+        kind = type(value)
+        if isinstance(value, torch.Tensor) and vars(value):
+            raise Unsupported("a tensor with attributes")
+        if isinstance(value, (torch.Tensor, Traced)) or kind in (*CONSTANTS, int, float):
+            return self.tracer.argument(value, used)
+        if not isinstance(value, tuple):
+            if id(value) in seen or isinstance(value, enum.Enum):
+                raise Unsupported(f"a {kind.__name__} that exists outside the call")
+            seen.add(id(value))
+        if isinstance(value, tuple) or kind is list:
+            items: Any = [self._output(item, seen, used) for item in value]
+            if kind in (tuple, list):
+                return kind(items)
+        elif (kind is dict or is_record(value)) and all(type(key) in (str, int) for key in _keys(value)):
+            items = [(key, self._output(value[key], seen, used)) for key in _keys(value)]
+            if kind is dict:
+                return dict(items)
+            # A transformers output holds each field twice, as an item and as an attribute.
+            seen -= {id(item) for item in _mutables([value[key] for key in _keys(value)])}
+        else:
+            raise Unsupported(f"a {kind.__name__}")
+        state = {key: self._output(item, seen, used) for key, item in getattr(value, "__dict__", {}).items()}
+        facts = Info(None, self.tracer.frame.path, opaque=True)
+        return self.tracer.add("call_function", build_record, (kind, items, state), {}, facts)
+
+    def _join(self, frame: Frame, pending: Pending | None, result: Any) -> Any:
+        """Hand a finished call to its caller."""
+        tracer, caller = self.tracer, frame.parent
+        assert caller is not None
+        caller.grad_sensitive |= frame.grad_sensitive
+        if frame.obstacle is None:
+            frame.inlined = True
+            caller.nodes += frame.nodes
+            caller.codes |= frame.codes
+            caller.convolutions += frame.convolutions
+            return result
+        if not frame.obstacle.contained or pending is None or frame.unfit or not _only_tensors(result) or _leaks(frame):
+            caller.block(calls_untraced(frame))
+            return concrete(result)
+        inside = [(f.obstacle, info(node)) for f in frame.walk() for node in f.nodes if f is frame or not f.inlined]
+        effect = frame.obstacle.effect or any(facts.effect or facts.writes for _, facts in inside)
+        self.called_whole.append(frame.module)
+        for tensor in pending.tensors:  # a write inside the call must not leave the caller pointing into it
+            if id(tensor) not in tracer.attributes:
+                tracer.bound[tensor] = pending.nodes[id(tensor)]
+        count = len(caller.nodes)
+        direct = has_hooks(frame.module) and frame.obstacle.reason != "has hooks"  # forward, without its hooks
+        if direct:
+            caller.block(calls_untraced(frame))
+        result = tracer.finish(pending, "call_module", frame.path, result, type(frame.module).__name__, True, effect)
+        node = caller.nodes[count]
+        node.meta["module"], node.meta["info"] = id(frame.module), dataclasses.replace(info(node), module=frame.path)
+        if frame.obstacle.source is None:
+            source = pending.source or source_of(getattr(type(frame.module).forward, "__code__", None))
+            frame.obstacle = dataclasses.replace(frame.obstacle, source=source)
+        return result
+
+
+def _keys(value: Any) -> list[Any]:
+    return list(value.keys()) if isinstance(value, dict) else []
+
+
+def _containers(structure: Any) -> Any:
+    """A call's structure without its tensors' strides, which an in-place operation may change."""
+    if isinstance(structure, tuple):
+        return None if structure and isinstance(structure[0], torch.dtype) else [_containers(s) for s in structure]
+    return structure
+
+
+def _mutables(value: Any, depth: int = 0) -> list[Any]:
+    if isinstance(value, (torch.Tensor, Traced)) or depth > 8:
+        return []
+    inside = list(value) if isinstance(value, (tuple, list)) else [value[key] for key in _keys(value)]
+    inside += vars(value).values() if is_record(value) else ()
+    return [value, *(found for item in inside for found in _mutables(item, depth + 1))]
+
+
+def _only_tensors(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(item is None or _only_tensors(item) for item in value) and bool(tensors_in(value))
+    return is_plain(value)
+
+
+def _leaks(frame: Frame) -> bool:
+    """Whether a call used a value of its caller's graph that was not among its arguments."""
+    own = {node for inner in frame.walk() for node in inner.nodes} | {v for v in frame.leaves if isinstance(v, fx.Node)}
+    used = [v for node in own - set(values_in(frame.leaves)) for v in node.all_input_nodes]
+    return any(node not in own and node.op not in ("get_attr", "placeholder") for node in used)

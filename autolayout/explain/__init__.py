@@ -1,0 +1,1 @@
+"""Explain: turn what the stages found into the report's record."""

@@ -1,0 +1,145 @@
+"""Find a convolution with all that can be folded or fused into it: norms, scales, a residual and an activation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from autolayout.capture.program import Fact, fact, info
+from autolayout.implementations.activations import NONE, Activation, activation_of
+from autolayout.implementations.geometry import Geometry, geometry_of, pointwise, tensors_of
+from autolayout.layers.analysis import Analysis
+from autolayout.layers.registry import Match, Pattern
+from autolayout.layers.rules import argument, kind
+
+Step = tuple[str, tuple]  # a per-channel operation, and its constants
+_NORM_ARGUMENTS = ("running_mean", "running_var", "weight", "bias")
+
+
+@dataclass(frozen=True)
+class Chain:
+    """``activation(steps(convolution(input)) + residual)``. Without a weight, the convolution is the identity."""
+
+    input: fx.Node
+    weight: fx.Node | None
+    bias: fx.Node | None
+    geometry: Geometry
+    steps: tuple[Step, ...]
+    residual: fx.Node | None
+    activation: Activation
+
+    @property
+    def constants(self) -> list[Any]:
+        return [self.weight, self.bias, *(value for _, values in self.steps for value in values)]
+
+
+def _other_operand(node: fx.Node, value: fx.Node) -> Any:
+    if len(node.args) != 2 or node.kwargs or node.args[0] is node.args[1]:
+        return None
+    commutes = kind(node) in ("add", "mul")
+    return node.args[1] if node.args[0] is value else node.args[0] if commutes and not info(node).opaque else None
+
+
+def _step(analysis: Analysis, node: fx.Node, value: fx.Node, image: Fact) -> Step | None:
+    if node.target is F.batch_norm:
+        constants = (
+            *(argument(node, i, name) for i, name in enumerate(_NORM_ARGUMENTS, 1)),
+            argument(node, 7, "eps", 1e-5),
+        )
+        fixed = not argument(node, 5, "training", False) and all(map(analysis.is_constant, constants))
+        return ("batch_norm", constants) if fixed and argument(node, 0, "input") is value else None
+    other = _other_operand(node, value) if kind(node) in ("add", "sub", "mul", "div") else None
+    if other is None or not analysis.is_constant(other):
+        return None
+    facts = fact(other)
+    shape = (1,) * len(image.shape) + (facts.shape if facts else ())
+    per_channel = all(size == 1 for axis, size in enumerate(shape[-len(image.shape) :]) if axis != 1)
+    return (kind(node), (other,)) if per_channel and (facts or isinstance(other, (int, float))) else None
+
+
+def _is_like(node: Any, image: Fact) -> bool:
+    facts = fact(node)
+    return facts is not None and (facts.shape, facts.dtype, facts.device) == (image.shape, image.dtype, image.device)
+
+
+def _extend(analysis: Analysis, nodes: list[fx.Node], steps: list[Step], add: bool) -> tuple[Any, Activation]:
+    """Grow a chain as far as it goes. Returns its residual and its activation."""
+    image: Any = fact(nodes[0])
+    residual = None
+    while (user := analysis.follow(nodes)) is not None and _is_like(user, image) and user not in analysis.barriers:
+        other = _other_operand(user, nodes[-1]) if kind(user) == "add" else None
+        if (activation := activation_of(user)) is not None:
+            nodes.append(user)
+            return residual, activation
+        if residual is None and (step := _step(analysis, user, nodes[-1], image)) is not None:
+            steps.append(step)
+        elif add and residual is None and _is_like(other, image) and not analysis.is_fixed(other):
+            residual = other
+        else:
+            break
+        nodes.append(user)
+    return residual, NONE
+
+
+def _find_convolution(analysis: Analysis, node: fx.Node) -> Match | None:
+    geometry = None if analysis.training else geometry_of(node)
+    if geometry is None:
+        return None
+    x, weight, bias = tensors_of(node)
+    if analysis.is_fixed(x) or not (analysis.is_constant(weight) and analysis.is_constant(bias)):
+        return None
+    nodes, steps = [node], list[Step]()
+    residual, activation = _extend(analysis, nodes, steps, add=True)
+    return Match(tuple(nodes), nodes[-1], detail=Chain(x, weight, bias, geometry, tuple(steps), residual, activation))
+
+
+def _find_norm(analysis: Analysis, node: fx.Node) -> Match | None:
+    if analysis.training or node.target is not F.batch_norm or node not in analysis.images:
+        return None
+    x, image = argument(node, 0, "input"), fact(node)
+    step = image and _step(analysis, node, x, image)
+    if not image or not step or analysis.is_fixed(x):
+        return None
+    nodes, steps = [node], [step]
+    _, activation = _extend(analysis, nodes, steps, add=False)
+    geometry = pointwise(len(image.shape) - 2, image.shape[1])
+    return Match(tuple(nodes), nodes[-1], detail=Chain(x, None, None, geometry, tuple(steps), None, activation))
+
+
+CONVOLUTION = Pattern("convolution + BatchNorm or scale + residual + activation", _find_convolution)
+NORM = Pattern("BatchNorm + activation, with no convolution before it", _find_norm)
+
+
+def fold(chain: Chain, output: Fact, values: Iterator[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """One weight and bias for the whole chain, given the values of its constants."""
+    weight, bias, geometry, channels = next(values), next(values), chain.geometry, output.shape[1]
+    wide = torch.promote_types(output.dtype, torch.float32)
+
+    def vector(value: Any, missing: float = 0.0) -> torch.Tensor:
+        tensor = torch.as_tensor(missing if value is None else value, dtype=wide, device=output.device)
+        return tensor.detach().reshape(-1).expand(channels)
+
+    scale, shift = vector(1.0), vector(bias)
+    for name, constants in chain.steps:
+        operands = [next(values) for _ in constants]
+        if name == "batch_norm":
+            mean, variance, gain, offset, eps = operands
+            factor = vector(gain, 1.0) / (vector(variance) + eps).sqrt()
+            scale, shift = scale * factor, (shift - vector(mean)) * factor + vector(offset)
+        else:
+            shift = getattr(torch, name)(shift, vector(operands[0]))
+            scale = getattr(torch, name)(scale, vector(operands[0])) if name in ("mul", "div") else scale
+    taps = (1,) * geometry.rank
+    if weight is None:
+        weight = scale.reshape(-1, 1, *taps).clone()
+    elif geometry.transposed:
+        grouped = weight.detach().unflatten(0, (geometry.groups, -1))
+        weight = (grouped * scale.reshape(geometry.groups, 1, -1, *taps)).flatten(0, 1)
+    else:
+        weight = weight.detach() * scale.reshape(-1, 1, *taps)
+    return weight.to(output.dtype), shift.to(output.dtype).clone(memory_format=torch.contiguous_format)

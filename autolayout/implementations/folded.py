@@ -1,0 +1,84 @@
+"""Inference through torch's public operators, on any device, with norms folded into cached weights."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autolayout.implementations import chains, fused, packed
+from autolayout.implementations.geometry import as_rows, from_rows
+from autolayout.layers.registry import DEVICES, Implementation
+from autolayout.layers.site import Site
+from autolayout.plan.records import CHANNELS_LAST, INFERENCE, LAYOUTS
+from autolayout.runtime.layout import to_channels_last
+
+
+def _check_convolution(site: Site) -> str | None:
+    if site.device.type == "cpu" and packed.check(site) is None:
+        return "packed_conv does the same without packing the weight on every call"
+    return fused.needs_cache(site)
+
+
+def _build_convolution(site: Site) -> Callable[..., Any]:
+    chain: chains.Chain = site.detail
+    arguments = chain.geometry.as_2d().arguments
+
+    def prepare(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
+        return to_channels_last(weight), bias
+
+    def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
+        return fused.finish(chain, torch.convolution(x, weight, bias, *arguments), residual)
+
+    return fused.kernel(site, prepare, compute)
+
+
+def _check_matmul(site: Site) -> str | None:
+    return fused.needs_cache(site) if site.detail.geometry.is_pointwise else "it is for dense 1x1 stride-1 convolutions"
+
+
+def _build_matmul(site: Site) -> Callable[..., Any]:
+    chain: chains.Chain = site.detail
+
+    def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
+        return fused.finish(chain, from_rows(torch.addmm(bias, as_rows(x), weight), x.shape), residual)
+
+    return fused.kernel(site, lambda weight, bias: (weight.flatten(1).t().contiguous(), bias), compute, flat=False)
+
+
+def _build_norm(site: Site) -> Callable[..., Any]:
+    chain: chains.Chain = site.detail
+    shape, overwrite = (-1,) + (1,) * chain.geometry.rank, site.owns(chain.input)
+
+    def compute(x: torch.Tensor, residual: None, scale: torch.Tensor, shift: torch.Tensor) -> Any:
+        if x.shape[1] != scale.shape[0]:
+            return None
+        out = x if overwrite and 0 not in x.stride() else None
+        return chain.activation.in_place(torch.addcmul(shift, x, scale, out=out))
+
+    return fused.kernel(site, lambda weight, bias: (weight.view(shape), bias.view(shape)), compute, flat=False)
+
+
+def _check_norm(site: Site) -> str | None:
+    if site.output.dtype.itemsize < 4:
+        return "a scale and shift in half precision would round more than the norm does"
+    return fused.needs_cache(site)
+
+
+_entry = functools.partial(Implementation, layouts=(CHANNELS_LAST,), devices=DEVICES, modes=(INFERENCE,))
+ENTRIES = (
+    _entry(
+        "folded_conv", chains.CONVOLUTION, _build_convolution, check=_check_convolution,
+        purpose="A cached channels_last weight with the norm folded in; the residual and activation work in place.",
+    ),
+    _entry(
+        "matmul_conv", chains.CONVOLUTION, _build_matmul, check=_check_matmul, default=False,
+        purpose="A 1x1 convolution as one matrix product over the pixels.",
+    ),
+    _entry(
+        "folded_norm", chains.NORM, _build_norm, layouts=LAYOUTS, check=_check_norm, default=False, overwrites=True,
+        purpose="A norm as one cached scale and shift, in place where the input is free.",
+    ),
+)  # fmt: skip

@@ -1,0 +1,202 @@
+"""Inference on the CPU through oneDNN, with weights packed once into the order that its kernels read."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from autolayout import private
+from autolayout.capture.program import Fact, fact
+from autolayout.implementations import chains, fused
+from autolayout.implementations.activations import NONE, RELU, Activation, activation_of
+from autolayout.implementations.geometry import Geometry, tensors_of
+from autolayout.layers.analysis import Analysis
+from autolayout.layers.registry import Implementation, Match, Pattern
+from autolayout.layers.rules import kind
+from autolayout.layers.site import Site
+from autolayout.plan.records import CHANNELS_LAST, INFERENCE, LAYOUTS
+from autolayout.runtime.layout import to_channels_last
+
+convolve = private.kernel("mkldnn._convolution_pointwise.default")
+_convolve_add = private.kernel("mkldnn._convolution_pointwise.binary")
+_convolve_into = private.kernel("mkldnn._convolution_pointwise_.binary")
+_convolve_transposed = private.kernel("mkldnn._convolution_transpose_pointwise.default")
+_linear = private.kernel("mkldnn._linear_pointwise.default")
+_pack = private.kernel("mkldnn._reorder_convolution_weight.default")
+_pack_transposed = private.kernel("mkldnn._reorder_convolution_transpose_weight.default")
+_pack_linear = private.kernel("mkldnn._reorder_linear_weight.default")
+_OPERATORS = (
+    convolve,
+    _convolve_add,
+    _convolve_into,
+    _convolve_transposed,
+    _linear,
+    _pack,
+    _pack_transposed,
+    _pack_linear,
+)
+_VECTOR = 16  # oneDNN computes this many output channels at once, however few there are
+
+
+def why_no_onednn(dtype: torch.dtype) -> str | None:
+    if not all(_OPERATORS) or not torch.backends.mkldnn.is_available():
+        return "this build of torch lacks oneDNN's fused operators"
+    if not torch.backends.mkldnn.enabled:
+        return "oneDNN is switched off"
+    return None if private.onednn_supports(dtype) else f"oneDNN has no {dtype} kernels on this CPU"
+
+
+def check(site: Site) -> str | None:
+    return fused.needs_cache(site) or why_no_onednn(site.output.dtype)
+
+
+def settings(geometry: Geometry) -> tuple:
+    extra = [geometry.output_padding] if geometry.transposed else []
+    return geometry.padding, *extra, geometry.stride, geometry.dilation, geometry.groups
+
+
+def pack(weight: torch.Tensor, geometry: Geometry, shape: tuple[int, ...]) -> torch.Tensor:
+    shape = shape if len(shape) > 3 else (*shape[:2], 1, shape[2])
+    return (_pack_transposed if geometry.transposed else _pack)(weight.contiguous(), *settings(geometry), shape)
+
+
+def _output_shape(shape: tuple[int, ...], channels: int, geometry: Geometry) -> tuple[int, ...]:
+    axes = zip(shape[2:], geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, strict=True)
+    return (
+        shape[0],
+        channels,
+        *[(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap in axes],
+    )
+
+
+def _build_convolution(site: Site) -> Callable[..., Any]:
+    chain: chains.Chain = site.detail
+    geometry, activation, shape = chain.geometry.as_2d(), chain.activation, site.input.shape
+    fixed, channels = settings(geometry), site.output.shape[1]
+    operator = _convolve_transposed if geometry.transposed else convolve
+    plain = (*fixed, *activation.post_op)
+    # With a residual, oneDNN fuses no activation but ReLU.
+    summed, rest = (
+        (*fixed, "add", 1.0, "relu" if activation is RELU else None, [], None),
+        NONE if activation is RELU else activation,
+    )
+    overwrite = chain.residual is not None and chain.residual is not chain.input and site.owns(chain.residual)
+    memory_format = torch.channels_last if geometry.rank == 2 else torch.channels_last_3d
+    shapes: dict[tuple, tuple] = {}
+
+    def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
+        if residual is None:
+            return operator(x, weight, bias, *plain)
+        if geometry.transposed:
+            return fused.finish(chain, operator(x, weight, bias, *fixed, *NONE.post_op), residual)
+        expected = shapes.get(x.shape)
+        if expected is None:
+            shapes.clear()
+            expected = shapes[x.shape] = _output_shape(x.shape, channels, geometry)
+        if residual.shape != expected:
+            return None
+        if overwrite and residual.is_contiguous(memory_format=memory_format):
+            return rest.in_place(_convolve_into(residual, x, weight, bias, *summed))
+        return rest.in_place(_convolve_add(x, to_channels_last(residual), weight, bias, *summed))
+
+    return fused.kernel(site, lambda weight, bias: (pack(weight, geometry, shape), bias), compute, activation.loses_nan)
+
+
+def _pixels_at_once(site: Site) -> int:
+    most = 2 * _VECTOR // site.output.shape[1]
+    counts = [count for count in range(2, most + 1) if site.output.shape[-1] % count == 0]
+    taps = site.detail.geometry.kernel[-1]
+    return min(counts, key=lambda n: (taps + n - 1) * math.ceil(n * site.output.shape[1] / _VECTOR) / n, default=1)
+
+
+def _check_widened(site: Site) -> str | None:
+    geometry = site.detail.geometry
+    if not geometry.is_plain or geometry.groups > 1 or geometry.kernel[-1] == 1 or site.output.shape[1] > _VECTOR // 2:
+        return "it is for dense stride-1 convolutions with at most 8 output channels"
+    return check(site) if _pixels_at_once(site) > 1 else "the width has no small divisor"
+
+
+def _build_widened(site: Site) -> Callable[..., Any]:
+    """Fill the vector with the channels of neighbouring pixels. In channels_last that is the same memory."""
+    chain: chains.Chain = site.detail
+    narrow, count, shape = chain.geometry.as_2d(), _pixels_at_once(site), site.input.shape
+    taps = narrow.kernel[-1]
+    kernel, stride = (*narrow.kernel[:-1], taps + count - 1), (*narrow.stride[:-1], count)
+    wide = Geometry(kernel, stride, narrow.padding, narrow.dilation, narrow.output_padding)
+    arguments, growth = (*settings(wide), *NONE.post_op), 2 * narrow.padding[-1] - taps + 1
+
+    def prepare(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
+        shifted = [torch.nn.functional.pad(weight, (offset, count - 1 - offset)) for offset in range(count)]
+        return pack(torch.cat(shifted), wide, shape), bias.repeat(count)
+
+    def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
+        width = x.shape[-1] + growth
+        if width % count or width <= 0:
+            return None
+        pixels = convolve(x, weight, bias, *arguments).movedim(1, -1)
+        return fused.finish(chain, pixels.reshape(*pixels.shape[:-2], width, -1).movedim(-1, 1), residual)
+
+    return fused.kernel(site, prepare, compute)
+
+
+def _find_linear(analysis: Analysis, node: fx.Node) -> Match | None:
+    if analysis.training or kind(node) != "linear":
+        return None
+    x, weight, bias = tensors_of(node)
+    facts = fact(weight)
+    if analysis.is_fixed(x) or not all(map(analysis.is_constant, (weight, bias))) or not facts or len(facts.shape) != 2:
+        return None
+    if bias is not None and getattr(fact(bias), "shape", None) != facts.shape[:1]:
+        return None
+    user = analysis.follow([node])
+    activation = user and user not in analysis.barriers and activation_of(user)
+    if user and activation and not activation.loses_nan:
+        return Match((node, user), user, detail=(weight, bias, activation))
+    return Match((node,), node, detail=(weight, bias, NONE))
+
+
+def _build_linear(site: Site) -> Callable[..., Any]:
+    activation: Activation = site.detail[2]
+    output: Fact = site.output
+    dtype, rows, unfused = output.dtype, math.prod(output.shape[:-1]), site.unfused
+
+    def derive(weight: torch.Tensor, bias: torch.Tensor | None) -> tuple:
+        return _pack_linear(weight.detach().to(dtype).contiguous(), rows), bias if bias is None else bias.to(
+            dtype, copy=True
+        )
+
+    derived = site.derived(derive, site.detail[:2])
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        weights = derived.value
+        if weights is None or not x.numel() or x.dim() < 2 or x.shape[-1] != weights[0].shape[1]:
+            return unfused(x)
+        return _linear(x.to(dtype), *weights, *activation.post_op)
+
+    return run
+
+
+_entry = functools.partial(Implementation, layouts=(CHANNELS_LAST,), devices=("cpu",), modes=(INFERENCE,), check=check)
+ENTRIES = (
+    _entry(
+        "packed_conv", chains.CONVOLUTION, _build_convolution, overwrites=True,
+        purpose="One oneDNN call on weights packed once, with the norm folded in and the residual and activation fused.",
+    ),
+    _entry(
+        "widened_conv", chains.CONVOLUTION, _build_widened, check=_check_widened, default=False,
+        purpose="Computes neighbouring pixels together, because a few output channels would leave the vector unit idle.",
+    ),
+    _entry(
+        "packed_norm", chains.NORM, _build_convolution, default=False,
+        purpose="A norm and its activation in one pass, as a depthwise convolution.",
+    ),
+    _entry(
+        "packed_linear", Pattern("Linear + activation", _find_linear), _build_linear, layouts=LAYOUTS, default=False,
+        purpose="One oneDNN call on weights packed once, with the activation fused.",
+    ),
+)  # fmt: skip

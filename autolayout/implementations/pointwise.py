@@ -1,0 +1,75 @@
+"""Work that a graph can skip because it knows more than the code did: who owns a tensor, and who reads strides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from autolayout.capture.program import fact, info
+from autolayout.implementations.activations import activation_of
+from autolayout.layers.analysis import Analysis
+from autolayout.layers.registry import DEVICES, MODES, Implementation, Match, Pattern
+from autolayout.layers.rules import kind
+from autolayout.layers.site import Site
+from autolayout.plan.records import CHANNELS_LAST, INFERENCE, LAYOUTS
+
+_COMMUTATIVE = {"add": torch.Tensor.add_, "mul": torch.Tensor.mul_}
+
+
+def _find_elementwise(analysis: Analysis, node: fx.Node) -> Match | None:
+    if analysis.training or info(node).writes or node in analysis.barriers or fact(node) is None:
+        return None
+    binary = kind(node) in _COMMUTATIVE and len(node.args) == 2 and not node.kwargs
+    return Match((node,), node) if binary or activation_of(node) else None
+
+
+def _target(site: Site) -> fx.Node | None:
+    for value in site.inputs:
+        facts = fact(value)
+        fits = facts and (facts.shape, facts.dtype) == (site.output.shape, site.output.dtype)
+        if fits and site.owns(value):
+            return value
+    return None
+
+
+def _build_in_place(site: Site) -> Callable[..., Any]:
+    node, target, unfused = site.nodes[0], _target(site), site.unfused
+    activation = activation_of(node)
+    if activation is not None:
+        return lambda x: unfused(x) if 0 in x.stride() else activation.in_place(x)
+    operate, at = _COMMUTATIVE[kind(node)], site.inputs.index(target)
+    other = node.args[1] if node.args[0] is target else node.args[0]
+    read = None if other in site.inputs else site.reader(other)
+    other_at = 0 if read else site.inputs.index(other)  # type: ignore[arg-type]
+
+    def run(*inputs: Any) -> torch.Tensor:
+        try:
+            return operate(inputs[at], read() if read else inputs[other_at])
+        except RuntimeError:  # at these shapes the target is the one that broadcasts; torch refuses before it writes
+            return unfused(*inputs)
+
+    return run
+
+
+def _check_in_place(site: Site) -> str | None:
+    return None if _target(site) else "its input is needed again, or is not the graph's own"
+
+
+def _find_contiguous(analysis: Analysis, node: fx.Node) -> Match | None:
+    return Match((node,), node) if kind(node) == "contiguous" and node in analysis.images else None
+
+
+ENTRIES = (
+    Implementation(
+        "in_place", Pattern("add, multiply or activation", _find_elementwise), _build_in_place, LAYOUTS, ("cpu",),
+        (INFERENCE,), _check_in_place, default=False, overwrites=True,
+        purpose="Writes over an input that nothing needs again, instead of touching new memory.",
+    ),
+    Implementation(
+        "skip_contiguous", Pattern("contiguous()", _find_contiguous), lambda site: lambda x: x, (CHANNELS_LAST,),
+        DEVICES, MODES, purpose="Drops a contiguous() that nothing inside the region needs.",
+    ),
+)  # fmt: skip

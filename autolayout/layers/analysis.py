@@ -1,0 +1,130 @@
+"""Facts about a whole Program: its constants, its images, and what aliasing forbids."""
+
+from __future__ import annotations
+
+import bisect
+
+import networkx as nx
+from torch import fx
+
+from autolayout.capture import aliasing
+from autolayout.capture.operators import CONVOLUTIONS
+from autolayout.capture.program import Call, Program, expect, fact, info
+from autolayout.layers import rules
+from autolayout.layers.rules import Barrier, kind
+
+_SHARED = Barrier(
+    "its memory is written, or handed out, while another name refers to it",
+    "Use the out-of-place form of the operation, or clone the tensor.",
+    final=True,
+)
+
+
+class Analysis:
+    def __init__(self, program: Program) -> None:
+        self.program, self.training = program, program.conditions.grad
+        self.nodes = {node.name: node for node in program.graph.nodes}
+        self.aliasing = aliasing.analyse(program.graph)
+        self.constants = self._constants()
+        self.barriers = {node: found for node in self.nodes.values() if (found := rules.barrier(node, self.training))}
+        self.settled: set[fx.Node] = set()  # must be put in the original layout at once, and used only from there
+        self._pin_shared_memory()
+        self.images = self._images()
+        self.calls: dict[fx.Node, list[Call]] = {}
+        for call in program.calls:
+            self.calls.setdefault(self.nodes[call.input], []).append(call)
+        self.claimed: set[fx.Node] = set()
+
+    def _constants(self) -> set[fx.Node]:
+        """Attributes that the graph never writes, and whatever is computed from them alone."""
+        untraced = tuple(f"{node.target}." for node in self.nodes.values() if node.op == "call_module")
+        constants: set[fx.Node] = set()
+        for node in self.nodes.values():
+            facts, group = info(node), self.aliasing.group.get(node)
+            if node.op in ("placeholder", "output") or group is None or group.writes:
+                continue
+            if (
+                facts.random
+                or facts.opaque
+                or facts.writes
+                or (node.op == "get_attr" and str(node.target).startswith(untraced))
+            ):
+                continue
+            if all(value in constants for value in node.all_input_nodes):
+                constants.add(node)
+        return constants
+
+    def _pin_shared_memory(self) -> None:
+        for group in set(self.aliasing.group.values()):
+            if not group.shared_write:
+                continue
+            root = min(group.members, key=self.aliasing.position.__getitem__)
+            self.settled.add(root)
+            for node in (*group.members, *group.writers):
+                if node is root or info(node).opaque:
+                    continue
+                if root.op != "get_attr" or (node.all_input_nodes != [root] and kind(node) not in rules.NORMS):
+                    self.barriers[node] = _SHARED
+                elif kind(node) not in rules.NORMS:  # such as counting batches
+                    self.barriers[node] = Barrier("it updates the model's own state")
+
+    def _images(self) -> set[fx.Node]:
+        """The tensors whose second axis is channels: those that share their axes with a convolution or a pool."""
+        sets, anchors = nx.utils.UnionFind(), []
+        for node in self.nodes.values():
+            name, rank = kind(node), self._rank(node)
+            if self.is_fixed(node) or name not in rules.SAME_AXES or rank not in (3, 4, 5):
+                continue
+            inputs = node.all_input_nodes[:1] if name in CONVOLUTIONS else node.all_input_nodes
+            sets.union(node, *[value for value in inputs if self._rank(value) == rank and not self.is_fixed(value)])
+            if name in CONVOLUTIONS:
+                if rank == int(name[-2]) + 2:  # an unbatched image has its channels first
+                    anchors.append(node)
+            elif (name in rules.POOLS or name in rules.NORMS) and rank >= (5 if "3d" in name else 4):
+                anchors.append(node)
+        roots = {sets[node] for node in anchors}
+        return {node for node in list(sets) if sets[node] in roots and fact(node)}
+
+    @staticmethod
+    def _rank(node: fx.Node) -> int | None:
+        value = info(node).value
+        first = value[0] if isinstance(value, (tuple, list)) and value else value
+        return len(first.shape) if hasattr(first, "shape") else None
+
+    def is_fixed(self, node: fx.Node) -> bool:
+        """Whether a value comes from the model rather than from the call. It is never converted."""
+        return node.op == "get_attr" or node in self.constants
+
+    def is_constant(self, value: object) -> bool:
+        return not isinstance(value, fx.Node) or value in self.constants
+
+    def reads_metadata(self, node: fx.Node) -> bool:
+        """Whether a node takes its inputs in whichever layout they come."""
+        if node.op == "output" or info(node).opaque:
+            return False
+        return (
+            kind(node) in rules.METADATA
+            or node.target is expect
+            or not any(map(aliasing.holds_tensors, node.all_input_nodes))
+        )
+
+    def is_free(self, node: fx.Node) -> bool:
+        """Whether an implementation may still take a node over."""
+        barrier = self.barriers.get(node)
+        return node not in self.claimed and not (barrier and barrier.final)
+
+    def follow(self, chain: list[fx.Node]) -> fx.Node | None:
+        """The only user of a chain's result, if the whole chain can be computed at that user's place."""
+        if len(chain[-1].users) != 1 or chain[-1] in self.settled:
+            return None
+        user = next(iter(chain[-1].users))
+        if not self.is_free(user):
+            return None
+        position = self.aliasing.position
+        for node in chain:
+            for value in node.all_input_nodes:
+                if value not in chain and value in self.aliasing.group:
+                    writes = sorted(self.aliasing.group[value].writes)
+                    if bisect.bisect(writes, position[node]) != bisect.bisect_left(writes, position[user]):
+                        return None
+        return user

@@ -1,0 +1,105 @@
+"""What running an operation cannot teach: which ones ignore strides, and which crash."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from autolayout.capture.operators import CONVOLUTIONS, names, op_name
+from autolayout.capture.program import fact, info
+
+POINTWISE = names(
+    "add sub rsub mul div true_divide neg abs pow rpow rdiv sqrt rsqrt square exp log log1p reciprocal sin cos erf "
+    "clamp clamp_min clamp_max clip maximum minimum where masked_fill lerp addcmul addcdiv floor ceil round sign "
+    "gt lt ge le eq ne relu relu6 leaky_relu prelu elu selu celu gelu silu mish hardswish hardsigmoid hardtanh "
+    "sigmoid tanh softplus softsign log_sigmoid threshold nan_to_num to float half bfloat16 double type_as clone "
+    "contiguous detach zeros_like ones_like"
+)
+POOLS = names(
+    "max_pool2d max_pool3d avg_pool2d avg_pool3d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d "
+    "adaptive_max_pool3d interpolate"
+)
+NORMS = names("batch_norm group_norm instance_norm")
+# These keep the meaning of each axis, as long as the rank stays the same.
+SAME_AXES = CONVOLUTIONS | POINTWISE | POOLS | NORMS | names(
+    "cat concat concatenate pad pixel_shuffle pixel_unshuffle channel_shuffle getitem chunk split narrow flip roll "
+    "mean sum amax amin var std norm linalg_vector_norm normalize softmax log_softmax expand expand_as max min"
+)  # fmt: skip
+NEW_AXES = names("permute transpose movedim flatten unflatten reshape reshape_as squeeze unsqueeze")
+TOKENS = names("linear layer_norm")
+# These use a tensor's shape or dtype, never its memory.
+METADATA = names("size numel dim len new_empty new_zeros new_ones new_full new_tensor")
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Why an operation has to see the original layout."""
+
+    reason: str
+    suggestion: str = ""
+    final: bool = False  # no implementation may take it over either
+
+
+def kind(node: fx.Node) -> str:
+    """The operation's name, the same for its in-place, operator and method forms."""
+    return op_name(node).strip("_")
+
+
+def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+
+def per_axis(value: Any, rank: int) -> tuple:
+    items = tuple(value) if isinstance(value, (list, tuple)) else (value,)
+    return items * rank if len(items) == 1 else items
+
+
+CRASHES = Barrier(
+    "oneDNN's backward of a strided 1x1 convolution with few channels can crash in channels_last",
+    "Subsample first, then convolve with stride 1.",
+    final=True,
+)
+
+
+def can_crash(weight: tuple[int, ...], stride: Any, transposed: bool) -> bool:
+    # oneDNN issue 6035, in torch 2.14. Wider than the reported trigger, because trying it corrupts the process.
+    strided = any(step != 1 for step in per_axis(stride, 1))
+    return strided and all(size == 1 for size in weight[2:]) and (min(weight[:2]) if transposed else weight[1]) < 16
+
+
+def _crashes_in_backward(node: fx.Node) -> bool:
+    weight, stride = fact(argument(node, 1, "weight")), argument(node, 3, "stride", 1)
+    return weight is not None and weight.device == "cpu" and can_crash(weight.shape, stride, "transpose" in kind(node))
+
+
+def barrier(node: fx.Node, training: bool) -> Barrier | None:
+    """None if the operation gives the same values whatever the strides of its inputs."""
+    name, facts = kind(node), info(node)
+    if node.op == "output":
+        return Barrier("the caller gets the strides it always got", final=True)
+    if facts.opaque:
+        return Barrier("it runs code that is not traced, which may rely on strides", "See the untraced modules.")
+    if facts.random:
+        return Barrier(
+            "it draws random numbers in memory order", "Nothing, unless the draw can move to a smaller tensor."
+        )
+    if name in ("view", "view_as"):
+        return Barrier(f"{name} depends on strides", f"Change {name} to {name.replace('view', 'reshape')}.")
+    if name in ("as_strided", "view_as_complex", "view_as_real", "data") or "out" in node.kwargs:
+        return Barrier(f"{name} addresses memory directly", "Express it with slicing, reshape or detach.")
+    if name in CONVOLUTIONS and training and _crashes_in_backward(node):
+        return CRASHES
+    if name in NEW_AXES and training:
+        # At batch 1 such a gradient fits both layouts, and norm and grouped convolution kernels misread it (torch 2.14).
+        return Barrier("gradients that pass through a change of axes can be misread by channels_last kernels")
+    result = fact(node)
+    if name == "group_norm" and result is not None and result.device == "cpu":
+        return Barrier("torch's channels_last GroupNorm loses precision when the mean is large beside the spread")
+    if result is not None and (result.dtype.is_complex or result.dtype in (torch.qint8, torch.quint8)):
+        return Barrier("complex and quantized tensors are left alone")
+    if name in SAME_AXES or name in NEW_AXES or name in TOKENS:
+        return None
+    return Barrier(f"{name} is not known to ignore strides", "Register an implementation for its module.")

@@ -1,0 +1,104 @@
+"""What an implementation is told about the place where it would run."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from autolayout.capture.program import Fact, fact
+from autolayout.layers.code import compile_nodes, with_ancestors
+from autolayout.layers.partition import Layer, Partition, inputs_of
+from autolayout.layers.registry import Match
+from autolayout.plan.records import INFERENCE, TRAINING, Choice
+from autolayout.runtime.layout import to_layout
+from autolayout.runtime.weights import WeightCache
+
+
+class Site:
+    """One occurrence of the layers that an implementation replaces.
+
+    ``modules``, ``input``, ``layout``, ``mode``, ``device`` and ``cached`` are public; the rest serves the built-in
+    implementations.
+    """
+
+    def __init__(self, partition: Partition, layer: Layer, match: Match, choice: Choice, root: nn.Module,
+                 cache: WeightCache) -> None:  # fmt: skip
+        self._partition, self._layer, self._match, self._root, self._cache = partition, layer, match, root, cache
+        self.layout, self.tuning, self.detail = choice.layout, choice.tuning, match.detail
+        self.nodes, self.inputs = match.nodes, inputs_of(partition.analysis, match.nodes)
+        self.mode = TRAINING if partition.analysis.training else INFERENCE
+        self.caches_weights, self.alone = cache.enabled, cache.for_one_layer
+        self.graph_key: object = cache  # the same for every site of one emitted graph
+        self.output: Fact = fact(match.output)  # type: ignore[assignment]
+        self.input: Fact = next(filter(None, map(fact, self.inputs)), self.output)
+        self.device = torch.device(self.input.device)
+
+    @property
+    def modules(self) -> tuple[nn.Module, ...]:
+        return tuple(self._root.get_submodule(path) for path in self._match.modules)
+
+    def cached(self, derive: Callable[[], Any]) -> Callable[[], Any]:
+        """``derive()``, recomputed whenever a parameter or buffer of ``modules`` changes, and always in training."""
+        if self.mode == TRAINING:
+            return derive
+        paths = [
+            f"{path}.{name}"
+            for path, module in zip(self._match.modules, self.modules, strict=True)
+            for name, _ in (*module.named_parameters(), *module.named_buffers())
+        ]
+        return self._cache.add(derive, [(path.rpartition(".")[0], self._attribute(path)) for path in paths])
+
+    def _attribute(self, path: str) -> Callable[[], Any]:
+        return functools.partial(operator.attrgetter(path), self._root)
+
+    def reader(self, value: Any) -> Callable[[], Any]:
+        """A function that gives a constant's present value."""
+        if not isinstance(value, fx.Node):
+            return lambda: value
+        if value.op == "get_attr":
+            return self._attribute(str(value.target))
+        return compile_nodes(self._partition.analysis, [], [], value, self._root)
+
+    def derived(self, derive: Callable[..., Any], constants: Sequence[Any]) -> Callable[[], Any]:
+        """``derive(*constants)``, recomputed whenever a tensor that they come from changes."""
+        readers = [self.reader(value) for value in constants]
+        nodes = with_ancestors(self._partition.analysis, [v for v in constants if isinstance(v, fx.Node)])
+        sources = []
+        for node in nodes:
+            # A tensor in a list attribute is an item of a node that is not itself a tensor.
+            first = node.all_input_nodes[:1]
+            stored = node.op == "get_attr" or (node.target is operator.getitem and self._is_container(first[0]))
+            if stored and fact(node):
+                owner = with_ancestors(self._partition.analysis, [node])[0].target
+                sources.append((str(owner).rpartition(".")[0], self.reader(node)))
+        return self._cache.add(lambda: derive(*[read() for read in readers]), sources)
+
+    def _is_container(self, node: fx.Node) -> bool:
+        return node.meta["info"].value is None
+
+    def owns(self, value: fx.Node) -> bool:
+        """Whether this input may be overwritten."""
+        return len(self.nodes) == len(self._layer.nodes) and self._partition.owns(self._layer, value)
+
+    def is_overwritten(self, value: fx.Node) -> bool:
+        """Whether this input may have been written through another name since it was made."""
+        group = self._partition.analysis.aliasing.group.get(value)
+        return group is not None and bool(group.writers)
+
+    @functools.cached_property
+    def _nodes_function(self) -> Callable[..., Any]:
+        return compile_nodes(self._partition.analysis, self.inputs, self.nodes, self._match.output, self._root)
+
+    def unfused(self, *inputs: Any) -> Any:
+        """Run the model's own operations on inputs in any layout: for those that a kernel was not built for."""
+        return self._nodes_function(*inputs)
+
+    def as_written(self, *inputs: Any) -> Any:
+        """The same in the original layout, for operations that depend on it."""
+        facts = map(fact, self.inputs)
+        return self.unfused(*[to_layout(x, f.order) if f else x for x, f in zip(inputs, facts, strict=True)])

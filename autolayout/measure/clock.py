@@ -1,0 +1,78 @@
+"""Time functions in turns. The only module that reads a clock. Times are microseconds."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autolayout.profiling import live
+
+LAUNCH_US = 5.0  # the host's cost of one GPU kernel
+_ENOUGH_US = 12_000.0  # per function; short ones get more rounds
+_FEWEST, _MOST = 3, 15
+_HOPELESS = 1.6  # times the best: not worth another round
+
+
+def now() -> float:
+    return time.perf_counter()
+
+
+@dataclass(frozen=True)
+class Task:
+    run: Callable[..., object]
+    prepare: Callable[[], Sequence[Any]] = tuple  # makes the arguments, off the clock
+
+    def __call__(self) -> object:
+        return self.run(*self.prepare())
+
+
+@dataclass(frozen=True)
+class Timing:
+    time_us: float
+    noise_us: float = 0.0
+
+
+def time_once(task: Task, device: torch.device) -> float:
+    arguments = task.prepare()
+    if device.type == "cuda":
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize(device)
+        start.record()
+        task.run(*arguments)
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
+    began = now()
+    task.run(*arguments)
+    return (now() - began) * 1e6
+
+
+def _summary(samples: Sequence[float]) -> Timing:
+    # Other processes only ever add time, so the faster half is the more repeatable.
+    best = sorted(samples)[: len(samples) // 2 + 1]
+    return Timing(statistics.fmean(best), (best[-1] - best[0]) / 2)
+
+
+def compare(tasks: Sequence[Task], device: torch.device) -> list[Timing]:
+    """The cost of each of some tasks that have already run once."""
+    # Events around a small GPU operator measure the gaps between launches, so prefer the kernels' own time.
+    kernels = live.kernel_times(tasks, device, _FEWEST)
+    if kernels is not None:
+        return [_summary([busy + launches * LAUNCH_US for busy, launches in rounds]) for rounds in kernels]
+    samples: list[list[float]] = [[] for _ in tasks]
+    running = list(range(len(tasks)))
+    for turn in range(_MOST):
+        for index in running[turn % len(running) :] + running[: turn % len(running)]:
+            samples[index].append(time_once(tasks[index], device))
+        best = min(min(samples[index]) for index in running)
+        if turn >= 1:
+            running = [index for index in running if min(samples[index]) < _HOPELESS * best]
+        if turn + 1 >= _FEWEST and (len(running) < 2 or best * turn > _ENOUGH_US * len(running)):
+            break
+        running = running or [0]
+    return [_summary(times) for times in samples]

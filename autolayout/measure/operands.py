@@ -1,0 +1,50 @@
+"""Stand-ins for a layer's inputs, made from what the traced run showed, so that no activation has to be kept."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from autolayout.capture.program import Fact, map_values
+from autolayout.runtime.layout import channels_last, dense_strides
+
+_POOL = 65_537  # distinct random values; a prime, so that no two rows of a tensor repeat each other
+
+
+def _span(facts: Fact) -> int:
+    return (
+        1 + sum((size - 1) * stride for size, stride in zip(facts.shape, facts.strides, strict=True))
+        if all(facts.shape)
+        else 0
+    )
+
+
+def random_tensor(facts: Fact, seed: int = 0) -> torch.Tensor:
+    span = _span(facts)
+    values = torch.randn(min(span, _POOL), generator=torch.Generator().manual_seed(seed), device="cpu")
+    if not facts.dtype.is_floating_point:
+        values = values > 0 if facts.dtype == torch.bool else values * 0  # zero is a valid index into anything
+    values = values.to(facts.device, facts.dtype)
+    return (
+        (values.repeat(-(-span // _POOL)) if span > _POOL else values).as_strided(facts.shape, facts.strides).detach()
+    )
+
+
+def restrided(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """The same values under other strides, where those do not overlap."""
+    if tensor.stride() == strides:
+        return tensor
+    if 0 in strides:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def in_channels_last(value: Any) -> Any:
+    def convert(facts: Any) -> Any:
+        if not isinstance(facts, Fact):
+            return facts
+        return dataclasses.replace(facts, strides=dense_strides(facts.shape, channels_last(len(facts.shape))))
+
+    return map_values(value, convert)

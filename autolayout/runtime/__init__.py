@@ -1,0 +1,1 @@
+"""What an optimized model needs on every call: conversions, guards and the weight cache."""

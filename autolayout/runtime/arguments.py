@@ -1,0 +1,105 @@
+"""Take a call's arguments apart into a hashable structure and the tensors and numbers that a graph is fed."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from autolayout.runtime.layout import order_of
+
+CONSTANTS = (type(None), bool, str, bytes, type(...), torch.dtype, torch.device, torch.memory_format, torch.layout)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_BASES = (object, dict, OrderedDict, types.SimpleNamespace)
+_MAX_DEPTH = 8
+
+
+class Unsupported(Exception):
+    """A value that a graph cannot take or return. The message names its type."""
+
+
+def is_record(value: object, callables: bool = False) -> bool:
+    """Whether a value is wholly described by its class, its ``__dict__`` and, for a dict, its items."""
+    if (callable(value) and not callables) or isinstance(value, enum.Enum) or not hasattr(value, "__dict__"):
+        return False
+    return all(
+        base in _PLAIN_BASES or (_is_python_class(base) and not vars(base).get("__slots__"))
+        for base in type(value).__mro__
+    ) and not hasattr(value, "__del__")
+
+
+def _is_python_class(kind: type) -> bool:
+    heap, immutable = 1 << 9, 1 << 8
+    allocated_in_c = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    return kind.__flags__ & (heap | immutable) == heap and not allocated_in_c
+
+
+def blank_record(kind: type) -> Any:
+    base: Any = next(base for base in (dict, types.SimpleNamespace, object) if issubclass(kind, base))
+    return base.__new__(kind)
+
+
+def fill_record(record: Any, items: Any, state: dict[str, Any]) -> Any:
+    store: Any = OrderedDict if isinstance(record, OrderedDict) else dict
+    for key, item in items:
+        store.__setitem__(record, key, item)
+    vars(record).update(state)
+    return record
+
+
+def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Hashable:
+    """Append the tensors and numbers in ``value`` to ``leaves``, and return everything else about it."""
+    kind = type(value)
+    if kind in PLAIN_TENSORS:
+        if value.layout != torch.strided or value.is_nested:
+            raise Unsupported("a sparse or nested tensor")
+        same = next((index for index, leaf in enumerate(leaves) if leaf is value), None) if leaves else None
+        if same is not None:
+            return "same as", same
+        leaves.append(value)
+        return value.dtype, value.device, order_of(value.shape, value.stride())
+    if kind in CONSTANTS or isinstance(value, enum.Enum):
+        return value
+    if value.__class__ in (int, float):  # __class__, so that a traced number counts as what it stands for
+        leaves.append(value)
+        return value.__class__
+    if depth > _MAX_DEPTH or isinstance(value, torch.Tensor):
+        raise Unsupported(f"a {kind.__name__}")
+    if isinstance(value, (tuple, list)) and not getattr(value, "__dict__", None):
+        return kind, *[flatten(item, leaves, depth + 1) for item in value]
+    if kind is dict or is_record(value):
+        items = list(value.items()) if isinstance(value, dict) else []
+        state = list(getattr(value, "__dict__", {}).items())
+        return kind, len(items), *[(key, flatten(item, leaves, depth + 1)) for key, item in items + state]
+    raise Unsupported(f"a {kind.__name__}")
+
+
+def positional_names(forward: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(forward).parameters.values()
+    except (TypeError, ValueError):
+        return ()
+    return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+
+
+def flatten_call(names: tuple[str, ...], args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, list[Any]]:
+    """The structure and leaves of a call. Passing an argument by position or by name makes no difference."""
+    pairs = [(names[index] if index < len(names) else f"arg{index}", value) for index, value in enumerate(args)]
+    if kwargs:
+        pairs += sorted(kwargs.items(), key=lambda pair: names.index(pair[0]) if pair[0] in names else len(names))
+    leaves: list[Any] = []
+    return tuple([(name, flatten(value, leaves)) for name, value in pairs]), leaves
+
+
+def build_record(kind: Any, items: Any, state: dict[str, Any]) -> Any:
+    """Rebuild an output object without running its constructor, whose work the graph has already done."""
+    if kind is torch.Size:
+        return kind(items)
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, items) if hasattr(kind, "_make") else kind(items)
+    return fill_record(blank_record(kind), items, state)

@@ -1,0 +1,88 @@
+"""Memory layouts as dimension orders, and the conversions that rewritten graphs call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+Order = tuple[int, ...]  # dimensions, outermost first
+
+
+@functools.cache
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1) if rank > 2 else tuple(range(rank))
+
+
+@functools.lru_cache(maxsize=4096)
+def dense_strides(shape: tuple[int, ...], order: Order) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+def _same_memory(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+    return all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def order_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> Order:
+    """The order that the strides express. Dimensions of size one are read the way torch's kernels read them."""
+    plain, last = tuple(range(len(shape))), channels_last(len(shape))
+    if strides != dense_strides(shape, plain) and strides == dense_strides(shape, last):
+        return last
+    if _same_memory(shape, strides, dense_strides(shape, plain)):
+        return plain
+    return tuple(sorted(plain, key=lambda dim: (-strides[dim], shape[dim] == 1)))
+
+
+def is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return _same_memory(shape, strides, dense_strides(shape, order_of(shape, strides)))
+
+
+def has_channels_innermost(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    steps = [strides[dim] for dim in channels_last(len(shape)) if shape[dim] > 1]
+    return steps == sorted(steps, reverse=True)
+
+
+def _copy(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
+
+
+class _Convert(torch.autograd.Function):
+    """Autograd does not mirror a conversion, and some kernels are wrong on a gradient in the other layout."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        ctx.back = order_of(tensor.shape, tensor.stride()), tensor.dtype
+        return _copy(tensor, strides, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        order, dtype = ctx.back
+        strides = dense_strides(grad.shape, order)
+        if grad.stride() != strides or grad.dtype != dtype:
+            grad = _copy(grad, strides, dtype)
+        return grad, None, None
+
+
+def to_layout(tensor: torch.Tensor, order: Order, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """The same values with exactly the dense strides of ``order``, cast in the same copy if a dtype is given."""
+    shape, now = tensor.shape, tensor.stride()
+    strides = dense_strides(shape, order)
+    cast = dtype is not None and dtype != tensor.dtype
+    if now == strides and not cast:
+        return tensor
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return _Convert.apply(tensor, strides, dtype or tensor.dtype)
+    if not cast and _same_memory(shape, now, strides):
+        return tensor.as_strided(shape, strides)
+    return _copy(tensor, strides, dtype or tensor.dtype)
+
+
+def to_channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    return to_layout(tensor, channels_last(tensor.dim()))

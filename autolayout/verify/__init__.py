@@ -1,0 +1,1 @@
+"""Verify: compare a plan with the original, then race it."""
