@@ -25,7 +25,7 @@ def nodes_to_rehearse(program: Program) -> list[fx.Node]:
     if not any(info(node).effect or info(node).random or node in escaping for node in before):
         return []
     needed = set(guards)
-    for node in reversed(before):
+    for node in reversed(nodes):
         # An in-place operation that changes a shape returns its tensor, so later nodes depend on it by name.
         if node in needed:
             needed.update(node.all_input_nodes)

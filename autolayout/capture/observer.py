@@ -140,6 +140,8 @@ class Observer:
         name, home = function.__name__, getattr(function, "__module__", None) or ""
         owner, tracer = getattr(function, "__self__", None), self.tracer
         housekeeping = str(caller.f_globals.get("__name__")).startswith(("importlib", "_frozen", "logging", "warnings"))
+        if caller.f_back is not None and caller.f_back.f_code.co_name == "_pop_mode_temporarily":
+            return  # torch's Python functions reach the tracer this way
         if name in _GRAD_MODE:
             tracer.frame.grad_sensitive = True
         elif isinstance(owner, (random.Random, torch.Generator)) or home.startswith("numpy.random"):
