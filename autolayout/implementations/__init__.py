@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from autolayout.errors import InputError
-from autolayout.implementations import folded, norms, packed, pointwise, pooling, shuffle, training, winograd
+from autolayout.implementations import folded, norms, packed, pointwise, shuffle, training, winograd
 from autolayout.layers.registry import DEVICES, MODES, Implementation, Pattern
 from autolayout.layers.site import Site
 from autolayout.plan.records import CHANNELS_LAST, LAYOUTS, TORCH
@@ -17,7 +17,7 @@ from autolayout.plan.records import CHANNELS_LAST, LAYOUTS, TORCH
 # Where nothing is timed, the first default entry that accepts a layer gets it.
 _entries: list[Implementation] = [
     dataclasses.replace(entry, built_in=True)
-    for family in (packed, folded, winograd, training, norms, pooling, shuffle, pointwise)
+    for family in (packed, folded, winograd, training, norms, shuffle, pointwise)
     for entry in family.ENTRIES
 ]
 

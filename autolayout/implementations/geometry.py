@@ -41,6 +41,11 @@ class Geometry:
         """Those of ``torch.convolution``, after its tensors."""
         return self.stride, self.padding, self.dilation, self.transposed, self.output_padding, self.groups
 
+    def output_extent(self, extent: tuple[int, ...]) -> tuple[int, ...]:
+        """For a convolution that is not transposed."""
+        axes = zip(extent, self.kernel, self.stride, self.padding, self.dilation, strict=True)
+        return tuple((size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap in axes)
+
     def as_2d(self) -> Geometry:
         """A 1-D convolution over an image of one row. torch's own would leave channels_last."""
         if self.rank > 1:

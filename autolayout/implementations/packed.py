@@ -65,15 +65,6 @@ def pack(weight: torch.Tensor, geometry: Geometry, shape: tuple[int, ...]) -> to
     return (_pack_transposed if geometry.transposed else _pack)(weight.contiguous(), *settings(geometry), shape)
 
 
-def _output_shape(shape: tuple[int, ...], channels: int, geometry: Geometry) -> tuple[int, ...]:
-    axes = zip(shape[2:], geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, strict=True)
-    return (
-        shape[0],
-        channels,
-        *[(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap in axes],
-    )
-
-
 def _build_convolution(site: Site) -> Callable[..., Any]:
     chain: chains.Chain = site.detail
     geometry, activation, shape = chain.geometry.as_2d(), chain.activation, site.input.shape
@@ -97,7 +88,7 @@ def _build_convolution(site: Site) -> Callable[..., Any]:
         expected = shapes.get(x.shape)
         if expected is None:
             shapes.clear()
-            expected = shapes[x.shape] = _output_shape(x.shape, channels, geometry)
+            expected = shapes[x.shape] = (len(x), channels, *geometry.output_extent(x.shape[2:]))
         if residual.shape != expected:
             return None
         if overwrite and residual.is_contiguous(memory_format=memory_format):

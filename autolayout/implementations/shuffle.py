@@ -1,1 +1,107 @@
-ENTRIES = ()
+"""A channel shuffle written as view, transpose and view, done without leaving channels_last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from autolayout.capture.program import fact, values_in
+from autolayout.layers.analysis import Analysis
+from autolayout.layers.registry import DEVICES, MODES, Implementation, Match, Pattern
+from autolayout.layers.rules import kind
+from autolayout.layers.site import Site
+from autolayout.plan.records import CHANNELS_LAST
+from autolayout.runtime.layout import to_channels_last
+
+_RESHAPES = ("view", "reshape")
+
+
+def _numbers(node: fx.Node) -> list[Any]:
+    return list(values_in(node.args[1:]))
+
+
+def _swaps_groups(node: fx.Node, rank: int) -> bool:
+    axes = _numbers(node)
+    if kind(node) == "transpose":
+        return axes in ([1, 2], [2, 1])
+    return kind(node) == "permute" and axes == [0, 2, 1, *range(3, rank)]
+
+
+def _find(analysis: Analysis, node: fx.Node) -> Match | None:
+    x = node.args[0] if kind(node) in _RESHAPES and node.args else None
+    image, split = fact(x), fact(node)
+    if not image or not split or x not in analysis.images or len(split.shape) != len(image.shape) + 1:
+        return None
+    if (split.shape[0], *split.shape[3:]) != (image.shape[0], *image.shape[2:]) or min(split.shape[1:3]) < 2:
+        return None
+    nodes = [node]
+    while len(nodes) < 4 and (len(nodes) == 1 or kind(nodes[-1]) not in _RESHAPES):
+        if (user := analysis.follow(nodes)) is None:
+            return None
+        nodes.append(user)
+    shuffles = (
+        _swaps_groups(nodes[1], len(split.shape))
+        and all(kind(other) == "contiguous" for other in nodes[2:-1])
+        and kind(nodes[-1]) in _RESHAPES
+        and getattr(fact(nodes[-1]), "shape", None) == image.shape
+        and nodes[-1] in analysis.images
+        and not any(other.kwargs for other in nodes)
+    )
+    return Match(tuple(nodes), nodes[-1], detail=split.shape[1]) if shuffles else None
+
+
+def _shuffled(x: torch.Tensor, groups: int) -> torch.Tensor:
+    halves = x.movedim(1, -1).unflatten(-1, (groups, -1))
+    if groups == 2 and x.dtype == torch.float32:  # a vectorised way to interleave two arrays
+        pixels = torch.view_as_real(torch.complex(*halves.unbind(-2)))
+    else:
+        pixels = halves.transpose(-1, -2)
+    return to_channels_last(pixels.flatten(-2).movedim(-1, 1))
+
+
+class _Shuffle(torch.autograd.Function):
+    """Its gradient has exact channels_last strides, which one that went through views would lack."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, groups: int) -> torch.Tensor:
+        ctx.inverse = x.shape[1] // groups
+        return _shuffled(x, groups).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _Shuffle.apply(grad, ctx.inverse), None
+
+
+def _check(site: Site) -> str | None:
+    sizes = [size for node in (site.nodes[0], site.nodes[-1]) for size in _numbers(node)]
+    known = all(type(size) is int or size in site.inputs for size in sizes)
+    return None if known else "its sizes come from the model's attributes"
+
+
+def _build(site: Site) -> Callable[..., Any]:
+    groups: int = site.detail
+    sizes = [*_numbers(site.nodes[0]), *_numbers(site.nodes[-1])]
+    places = [site.inputs.index(size) if isinstance(size, fx.Node) else None for size in sizes]
+
+    def run(*inputs: Any) -> torch.Tensor:
+        x = inputs[0]
+        batch, channels, *extent = x.shape
+        asked = values_in([size if at is None else inputs[at] for size, at in zip(sizes, places, strict=True)])
+        meant = (batch, groups, channels // groups, *extent, *x.shape)
+        # At another input size the same views may mean something else.
+        if channels % groups or not x.numel() or any(a not in (b, -1) for a, b in zip(asked, meant, strict=False)):
+            return to_channels_last(site.as_written(*inputs))
+        return _Shuffle.apply(x, groups) if x.requires_grad else _shuffled(x, groups)
+
+    return run
+
+
+ENTRIES = (
+    Implementation(
+        "shuffle", Pattern("channel shuffle, as view + transpose + view", _find), _build, (CHANNELS_LAST,), DEVICES,
+        MODES, _check, purpose="Shuffles the channels of each pixel where they lie, so the region goes on.",
+    ),
+)  # fmt: skip

@@ -37,6 +37,9 @@ def refusal(partition: Partition, layer: Layer, choice: Choice, root: nn.Module,
             return "it does not read a tensor's memory"
         if layer.barrier is None and kind(layer.nodes[0]) in CONVOLUTIONS and layer.output not in analysis.images:
             return "its input has no batch axis"
+        for name, (entry, _) in layer.matches.items():
+            if entry.supersedes and refusal(partition, layer, Choice(CHANNELS_LAST, name), root, cache) is None:
+                return f"{name} runs the same kernel"
         return layer.barrier and layer.barrier.reason
     if choice.implementation not in layer.matches:
         return f"{choice.implementation} is not registered, or does not match this layer"

@@ -47,6 +47,7 @@ class Implementation:
     tune: Callable[[Site], str] | None = None
     purpose: str = "Registered by the user."
     overwrites: bool = False  # an input that the site owns
+    supersedes: bool = False  # the operations as written are not offered in channels_last beside it
     built_in: bool = False
 
     def __repr__(self) -> str:
