@@ -143,17 +143,18 @@ def _choose(outcome: Outcome, settings: Settings, progress: Progress) -> None:
     progress.stage(f"verifying {subject.mode}")
     checker = Checker(subject)
 
-    def planner(everywhere: bool) -> Plan:
-        if not timed:
-            return {g: decide(g.survey.untimed_options, g.survey.untimed_values, force=True) for g in graphs}
+    def untimed() -> Plan:
+        return {g: decide(g.survey.untimed_options, g.survey.untimed_values, force=True) for g in graphs}
+
+    def measured(everywhere: bool = False) -> Plan:
         return {g: decide(g.survey.options, g.survey.values, force=everywhere) for g in graphs}
 
-    outcome.plan, problem = verified(checker, lambda: planner(False))
-    # Layers timed alone can mislead, so the plan that converts every convolution races too.
-    rival = planner(True) if timed and problem is None else outcome.plan
+    outcome.plan, problem = verified(checker, measured if timed else untimed)
     plans = {"measured": outcome.plan}
-    if any(choices_of(rival[graph]) != choices_of(outcome.plan[graph]) for graph in graphs):
-        plans["everywhere"] = rival
+    # Layers timed alone can mislead, so the plan that converts every convolution races too, and so do the defaults.
+    for name, rival in {"everywhere": measured(True), "untimed": untimed()}.items() if timed and not problem else ():
+        if all(any(choices_of(rival[g]) != choices_of(plan[g]) for g in graphs) for plan in plans.values()):
+            plans[name] = rival
     plans = {name: plan for name, plan in plans.items() if any(map(choices_of, plan.values()))}
     if problem is not None:
         outcome.reason = f"No plan passed verification: {problem}."

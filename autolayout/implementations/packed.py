@@ -15,6 +15,7 @@ from autolayout.capture.program import Fact, fact
 from autolayout.implementations import chains, fused
 from autolayout.implementations.activations import NONE, RELU, Activation, activation_of
 from autolayout.implementations.geometry import Geometry, tensors_of
+from autolayout.implementations.widening import Widening
 from autolayout.layers.analysis import Analysis
 from autolayout.layers.registry import Implementation, Match, Pattern
 from autolayout.layers.rules import kind
@@ -40,7 +41,7 @@ _OPERATORS = (
     _pack_transposed,
     _pack_linear,
 )
-_VECTOR = 16  # oneDNN computes this many output channels at once, however few there are
+
 
 
 def why_no_onednn(dtype: torch.dtype) -> str | None:
@@ -98,41 +99,28 @@ def _build_convolution(site: Site) -> Callable[..., Any]:
     return fused.kernel(site, lambda weight, bias: (pack(weight, geometry, shape), bias), compute, activation.loses_nan)
 
 
-def _pixels_at_once(site: Site) -> int:
-    most = 2 * _VECTOR // site.output.shape[1]
-    counts = [count for count in range(2, most + 1) if site.output.shape[-1] % count == 0]
-    taps = site.detail.geometry.kernel[-1]
-    return min(counts, key=lambda n: (taps + n - 1) * math.ceil(n * site.output.shape[1] / _VECTOR) / n, default=1)
+def _widening(site: Site) -> Widening:
+    return Widening(site.detail.geometry.as_2d(), site.output.shape[-1], site.output.shape[1])
 
 
 def _check_widened(site: Site) -> str | None:
-    geometry = site.detail.geometry
-    if not geometry.is_plain or geometry.groups > 1 or geometry.kernel[-1] == 1 or site.output.shape[1] > _VECTOR // 2:
-        return "it is for dense stride-1 convolutions with at most 8 output channels"
-    return check(site) if _pixels_at_once(site) > 1 else "the width has no small divisor"
+    return _widening(site).unsuitable or check(site)
 
 
 def _build_widened(site: Site) -> Callable[..., Any]:
-    """Fill the vector with the channels of neighbouring pixels. In channels_last that is the same memory."""
-    chain: chains.Chain = site.detail
-    narrow, count, shape = chain.geometry.as_2d(), _pixels_at_once(site), site.input.shape
-    taps = narrow.kernel[-1]
-    kernel, stride = (*narrow.kernel[:-1], taps + count - 1), (*narrow.stride[:-1], count)
-    wide = Geometry(kernel, stride, narrow.padding, narrow.dilation, narrow.output_padding)
-    arguments, growth = (*settings(wide), *NONE.post_op), 2 * narrow.padding[-1] - taps + 1
+    wide = _widening(site)
+    arguments = (*settings(wide.geometry), *NONE.post_op)
 
     def prepare(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
-        shifted = [torch.nn.functional.pad(weight, (offset, count - 1 - offset)) for offset in range(count)]
-        return pack(torch.cat(shifted), wide, shape), bias.repeat(count)
+        return pack(wide.weight(weight), wide.geometry, site.input.shape), bias.repeat(wide.count)
 
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
-        width = x.shape[-1] + growth
-        if width % count or width <= 0:
+        if not wide.fits(x):
             return None
-        pixels = convolve(x, weight, bias, *arguments).movedim(1, -1)
-        return fused.finish(chain, pixels.reshape(*pixels.shape[:-2], width, -1).movedim(-1, 1), residual)
+        return fused.finish(site.detail, wide.narrowed(convolve(x, weight, bias, *arguments)), residual)
 
-    return fused.kernel(site, prepare, compute)
+    # The zeros in the wider kernel would spread a NaN to neighbouring pixels.
+    return fused.kernel(site, prepare, compute, loses_nan=True)
 
 
 def _find_linear(analysis: Analysis, node: fx.Node) -> Match | None:

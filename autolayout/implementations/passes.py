@@ -6,6 +6,7 @@ weight and its gradient may have any strides.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,11 +17,13 @@ import torch.nn.functional as F
 
 from autolayout.implementations import packed, tiles
 from autolayout.implementations.geometry import Geometry, as_rows, from_rows
+from autolayout.implementations.widening import Widening
 from autolayout.plan.records import TORCH
-from autolayout.runtime.layout import to_channels_last
+from autolayout.runtime.layout import to_channels_last, to_layout
 
 Kernel = Callable[..., torch.Tensor]
 Tensor = torch.Tensor
+_WIDEST_KERNEL = 64
 _MOST_UNFOLDED = 1 << 24  # elements
 
 
@@ -34,6 +37,22 @@ class Problem:
     def tiling(self) -> tiles.Tiling | None:
         unsuitable = tiles.unsuitable(self.geometry, self.shape, self.channels, self.dtype)
         return None if unsuitable else tiles.Tiling(self.geometry, self.shape, self.channels)
+
+    def turned(self) -> Problem | None:
+        """The convolution from the output's gradient to the input's, where that is an ordinary one."""
+        old = self.geometry
+        padding = tuple(taps - 1 - pad for taps, pad in zip(old.kernel, old.padding, strict=True))
+        if not old.is_plain or min(padding) < 0:
+            return None
+        shape = (self.shape[0], self.channels, *old.output_extent(self.shape[2:]))
+        return Problem(dataclasses.replace(old, padding=padding), shape, self.shape[1], self.dtype)
+
+
+def _turn(weight: Tensor, groups: int) -> Tensor:
+    """The weight of the turned convolution."""
+    axes = [axis for axis in range(2, weight.dim()) if weight.shape[axis] > 1]
+    swapped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    return swapped.flip(axes) if axes else swapped
 
 
 def backward(geometry: Geometry, grad: Tensor, x: Tensor, weight: Tensor, wanted: tuple[bool, bool]) -> Any:
@@ -67,6 +86,18 @@ def _forward_winograd(problem: Problem) -> Kernel | None:
     return lambda x, w, bias: tiling.convolve(x, tiles.transform(w), bias) if tiling.fits(x) else direct(x, w, bias)
 
 
+def _forward_widened(problem: Problem) -> Kernel | None:
+    wide = Widening(problem.geometry, problem.geometry.output_extent(problem.shape[2:])[-1], problem.channels)
+    direct, convolve = _forward_torch(problem), _forward_torch(dataclasses.replace(problem, geometry=wide.geometry))
+
+    def kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not wide.fits(x):
+            return direct(x, weight, bias)
+        return wide.narrowed(convolve(x, wide.weight(weight), bias if bias is None else bias.repeat(wide.count)))
+
+    return None if wide.unsuitable else kernel
+
+
 def _input_torch(problem: Problem) -> Kernel:
     return lambda grad, x, weight: backward(problem.geometry, grad, x, to_channels_last(weight), (True, False))[0]
 
@@ -75,22 +106,9 @@ def _input_as_forward(make: Callable[[Problem], Kernel | None]) -> Callable[[Pro
     """The input gradient of a stride-1 convolution is a convolution with the kernel turned round."""
 
     def maker(problem: Problem) -> Kernel | None:
-        old = problem.geometry
-        padding = tuple(taps - 1 - pad for taps, pad in zip(old.kernel, old.padding, strict=True))
-        if not old.is_plain or min(padding) < 0:
-            return None
-        geometry = Geometry(old.kernel, old.stride, padding, old.dilation, old.output_padding, old.groups)
-        shape = (problem.shape[0], problem.channels, *old.output_extent(problem.shape[2:]))
-        forward = make(Problem(geometry, shape, problem.shape[1], problem.dtype))
-        axes = [axis for axis, taps in enumerate(old.kernel, 2) if taps > 1]
-        if forward is None:
-            return None
-
-        def kernel(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-            turned = weight.unflatten(0, (old.groups, -1)).transpose(1, 2).flatten(0, 1)
-            return forward(grad, turned.flip(axes) if axes else turned, None)
-
-        return kernel
+        turned, groups = problem.turned(), problem.geometry.groups
+        forward = turned and make(turned)
+        return None if forward is None else lambda grad, x, weight: forward(grad, _turn(weight, groups), None)
 
     return maker
 
@@ -131,13 +149,48 @@ def _weight_winograd(problem: Problem) -> Kernel | None:
     return lambda grad, x, weight: tiling.weight_gradient(x, grad) if tiling.fits(x) else direct(grad, x, weight)
 
 
+def _weight_turned(problem: Problem) -> Kernel | None:
+    """With the two images exchanged, few output channels become few input channels, which oneDNN has a kernel for."""
+    turned = problem.turned()
+    if turned is None or problem.geometry.groups > 1 or problem.channels >= problem.shape[1]:
+        return None
+    direct = _weight_torch(turned)
+    return lambda grad, x, weight: _turn(direct(x, grad, weight.transpose(0, 1)), 1)
+
+
+def _weight_original(problem: Problem) -> Kernel | None:
+    """In the original layout, from which oneDNN reorders into blocks of channels."""
+    geometry = problem.geometry
+    if geometry.is_pointwise or geometry.groups > 1:
+        return None
+    return lambda grad, x, w: backward(geometry, *(to_layout(t, tuple(range(t.dim()))) for t in (grad, x, w)), (False, True))[1]
+
+
+def _weight_depthwise(problem: Problem) -> Kernel | None:
+    """A depthwise convolution of the input with the gradient. oneDNN's own is slow beyond 3x3."""
+    geometry = problem.geometry
+    if geometry.transposed or geometry.rank != 2 or not geometry.groups == problem.channels == problem.shape[1] > 1:
+        return None
+    direct = _weight_torch(problem)
+
+    def kernel(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        if max(grad.shape[2:]) > _WIDEST_KERNEL:
+            return direct(grad, x, weight)
+        # The images side by side, as the channels of one.
+        image = x.permute(2, 3, 0, 1).flatten(2).unsqueeze(0).movedim(-1, 1)
+        kernels = grad.flatten(0, 1).unsqueeze(1)
+        taps = F.conv2d(image, kernels, None, geometry.dilation, geometry.padding, geometry.stride, len(kernels))
+        return taps[0, :, : geometry.kernel[0], : geometry.kernel[1]].unflatten(0, (len(x), -1, 1)).sum(0)
+
+    return kernel if max(geometry.output_extent(problem.shape[2:])) <= _WIDEST_KERNEL else None
+
+
 def _blocked(index: int) -> Callable[[Problem], Kernel | None]:
     """On oneDNN's own tensors, torch has to use oneDNN, which then picks a layout for itself."""
 
     def maker(problem: Problem) -> Kernel | None:
         geometry, wanted = problem.geometry, (index == 0, index == 1)
-        special = problem.shape[0] == 1 or geometry.groups > 1
-        if not special or geometry.transposed or problem.dtype != torch.float32 or packed.why_no_onednn(problem.dtype):
+        if problem.shape[0] > 1 or geometry.transposed or problem.dtype != torch.float32 or packed.why_no_onednn(problem.dtype):
             return None
 
         def kernel(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
@@ -154,10 +207,11 @@ FORWARD: Makers = {
     "onednn": _forward_onednn,
     "matmul": _forward_matmul,
     "winograd": _forward_winograd,
+    "widened": _forward_widened,
 }
 INPUT: Makers = {
     **{("convolution" if name == TORCH else name): _input_as_forward(make) for name, make in FORWARD.items()},
     TORCH: _input_torch,
     "blocked": _blocked(0),
 }
-WEIGHT: Makers = {TORCH: _weight_torch, "matmul": _weight_matmul, "winograd": _weight_winograd, "blocked": _blocked(1)}
+WEIGHT: Makers = {TORCH: _weight_torch, "matmul": _weight_matmul, "winograd": _weight_winograd, "turned": _weight_turned, "depthwise": _weight_depthwise, "original": _weight_original, "blocked": _blocked(1)}

@@ -48,7 +48,7 @@ class _Sums:
     weights: torch.Tensor
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
-        return torch.embedding_bag(rows, self.indices, self.offsets, False, 0, False, self.weights, True)[0]
+        return torch.embedding_bag(rows.detach(), self.indices, self.offsets, False, 0, False, self.weights, True)[0]
 
 
 @functools.lru_cache(maxsize=48)
@@ -86,8 +86,10 @@ def unsuitable(geometry: Geometry, shape: tuple[int, ...], channels: int, dtype:
 def transform(weight: torch.Tensor) -> torch.Tensor:
     """A weight as one matrix for each depth and plane: (depth, plane, input channel, output channel)."""
     outputs, inputs = weight.shape[:2]
-    taps = weight.reshape(outputs, inputs, -1, 9).permute(2, 3, 1, 0).reshape(-1, 9, inputs * outputs)
-    return torch.matmul(torch.from_numpy(_KERNEL), taps).unflatten(2, (inputs, outputs))
+    if weight.dim() == 4 and not weight.is_contiguous() and weight.transpose(0, 1).is_contiguous():
+        return transform(weight.transpose(0, 1)).transpose(2, 3)
+    planes = [torch.from_numpy(_KERNEL) @ taps.t() for taps in weight.reshape(outputs * inputs, -1, 9).unbind(1)]
+    return (torch.stack(planes) if planes[1:] else planes[0]).view(-1, _PLANES, outputs, inputs).transpose(2, 3)
 
 
 class Tiling:

@@ -8,16 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
-from autolayout.capture.program import Fact, fact
+from autolayout.capture.program import Fact, fact, info
 from autolayout.implementations import passes
-from autolayout.implementations.geometry import Geometry, as_rows, geometry_of, tensors_of
+from autolayout.implementations.geometry import Geometry, as_rows, from_rows, geometry_of, tensors_of
 from autolayout.layers.analysis import Analysis
 from autolayout.layers.registry import DEVICES, Implementation, Match, Pattern
 from autolayout.layers.site import Site
 from autolayout.measure import clock
 from autolayout.measure.operands import random_tensor
+from autolayout.one_liner import FORMATS
 from autolayout.plan.records import CHANNELS_LAST, TORCH, TRAINING
 from autolayout.runtime.layout import channels_last, dense_strides, order_of, to_channels_last, to_layout
 
@@ -54,10 +56,40 @@ def _layer(site: Site, convolve: Convolve) -> Callable[..., Any]:
     return run
 
 
+def _own_gradient_strides(weight: torch.Tensor) -> torch.Tensor:
+    """The same weight, through which a gradient in any layout comes back contiguous. Cheaper than a Function."""
+    return weight.view(-1).view(weight.shape) if weight.stride() == _plain_strides(weight.shape) else weight
+
+
+def _plain_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return dense_strides(shape, tuple(range(len(shape))))
+
+
 def _build_relaid(site: Site) -> Callable[..., Any]:
     geometry, dtype = site.detail[0].as_2d(), site.output.dtype
-    order, arguments = channels_last(geometry.rank + 2), geometry.arguments
-    return _layer(site, lambda x, weight, bias: torch.convolution(x, to_layout(weight, order, dtype), bias, *arguments))
+    layout, arguments = FORMATS[geometry.rank + 2], geometry.arguments
+
+    def convolve(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        weight = _own_gradient_strides(weight)
+        same = weight.is_contiguous(memory_format=layout)  # such as a 1x1 or depthwise one
+        weight = weight.to(dtype) if same else weight.to(dtype, memory_format=layout, copy=True)
+        return torch.convolution(x, weight, bias, *arguments)
+
+    return _layer(site, convolve)
+
+
+def _check_product(site: Site) -> str | None:
+    if not site.detail[0].is_pointwise:
+        return "it is for dense 1x1 stride-1 convolutions"
+    overwritten = any(info(user).writes for user in site.nodes[0].users)
+    return "its result is a view, which autograd would copy when the next layer writes to it" if overwritten else None
+
+
+def _build_product(site: Site) -> Callable[..., Any]:
+    def convolve(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        return from_rows(F.linear(as_rows(x), weight.flatten(1).to(x.dtype), bias), x.shape)
+
+    return _layer(site, convolve)
 
 
 @dataclass(frozen=True)
@@ -146,7 +178,11 @@ ENTRIES = (
         purpose="One copy casts the weight and puts it in channels_last; its gradient returns in the weight's strides.",
     ),
     _entry(
-        "split_conv", build=_build_split, devices=("cpu",), tune=_tune, default=False,
+        "linear_conv", build=_build_product, devices=DEVICES, check=_check_product, default=False,
+        purpose="A 1x1 convolution and its gradients as matrix products over the pixels.",
+    ),
+    _entry(
+        "split_conv", build=_build_split, devices=("cpu",), tune=_tune, default=False, unseen_us=clock.FUNCTION_US,
         purpose="The fastest kernel for each of the forward pass, the input gradient and the weight gradient.",
     ),
 )  # fmt: skip

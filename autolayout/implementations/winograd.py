@@ -25,7 +25,7 @@ def _build(site: Site) -> Callable[..., Any]:
     arguments = (*packed.settings(chain.geometry), *NONE.post_op)
 
     def prepare(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
-        return tiles.transform(weight), packed.pack(weight, chain.geometry, site.input.shape), bias
+        return tiles.transform(weight).contiguous(), packed.pack(weight, chain.geometry, site.input.shape), bias
 
     def compute(x: torch.Tensor, residual: torch.Tensor | None, transformed: torch.Tensor, weight: torch.Tensor,
                 bias: torch.Tensor) -> Any:  # fmt: skip

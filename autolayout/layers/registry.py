@@ -48,6 +48,7 @@ class Implementation:
     purpose: str = "Registered by the user."
     overwrites: bool = False  # an input that the site owns
     supersedes: bool = False  # the operations as written are not offered in channels_last beside it
+    unseen_us: float = 0.0  # what it costs inside a model, but not when it is timed alone
     built_in: bool = False
 
     def __repr__(self) -> str:

@@ -13,6 +13,7 @@ import torch
 from autolayout.profiling import live
 
 LAUNCH_US = 5.0  # the host's cost of one GPU kernel
+FUNCTION_US = 120.0  # of an autograd Function in Python, once the layers around it have emptied the caches
 _ENOUGH_US = 12_000.0  # per function; short ones get more rounds
 _FEWEST, _MOST = 3, 15
 _HOPELESS = 1.6  # times the best: not worth another round

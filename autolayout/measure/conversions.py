@@ -31,8 +31,9 @@ class ConversionCosts:
     def __call__(self, facts: Fact, order: Order) -> float:
         if not moves_data(facts, order):
             return DISPATCH_US
-        passes = 2 if self._training and facts.requires_grad else 1  # the gradient is converted back
-        return passes * self._copy(dataclasses.replace(facts, requires_grad=False, whole=True), order)
+        copy_us = self._copy(dataclasses.replace(facts, requires_grad=False, whole=True), order)
+        # Under autograd the gradient is converted back.
+        return 2 * copy_us + clock.FUNCTION_US if self._training and facts.requires_grad else copy_us
 
     def _copy(self, facts: Fact, order: Order) -> float:
         if (facts, order) not in self._timed:

@@ -196,7 +196,9 @@ class Trial:
                 converted = value if choice.layout == CHANNELS_LAST and converted is None else converted
             del want
             for index, timing in self._time(tasks).items() if timed and len(tasks) > 1 else ():
-                results[index] = dataclasses.replace(results[index], time_us=timing.time_us, noise_us=timing.noise_us)
+                entry, _ = self.layer.matches.get(results[index].choice.implementation, (None, None))
+                time_us = timing.time_us + (entry.unseen_us if entry else 0.0)
+                results[index] = dataclasses.replace(results[index], time_us=time_us, noise_us=timing.noise_us)
         return Result(tuple(results), converted)
 
     def _tuned(self, choice: Choice) -> Choice:
