@@ -43,7 +43,6 @@ _OPERATORS = (
 )
 
 
-
 def why_no_onednn(dtype: torch.dtype) -> str | None:
     if not all(_OPERATORS) or not torch.backends.mkldnn.is_available():
         return "this build of torch lacks oneDNN's fused operators"

@@ -163,7 +163,9 @@ def _weight_original(problem: Problem) -> Kernel | None:
     geometry = problem.geometry
     if geometry.is_pointwise or geometry.groups > 1:
         return None
-    return lambda grad, x, w: backward(geometry, *(to_layout(t, tuple(range(t.dim()))) for t in (grad, x, w)), (False, True))[1]
+    return lambda grad, x, w: backward(
+        geometry, *(to_layout(t, tuple(range(t.dim()))) for t in (grad, x, w)), (False, True)
+    )[1]
 
 
 def _weight_depthwise(problem: Problem) -> Kernel | None:
@@ -190,7 +192,12 @@ def _blocked(index: int) -> Callable[[Problem], Kernel | None]:
 
     def maker(problem: Problem) -> Kernel | None:
         geometry, wanted = problem.geometry, (index == 0, index == 1)
-        if problem.shape[0] > 1 or geometry.transposed or problem.dtype != torch.float32 or packed.why_no_onednn(problem.dtype):
+        if (
+            problem.shape[0] > 1
+            or geometry.transposed
+            or problem.dtype != torch.float32
+            or packed.why_no_onednn(problem.dtype)
+        ):
             return None
 
         def kernel(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
@@ -214,4 +221,12 @@ INPUT: Makers = {
     TORCH: _input_torch,
     "blocked": _blocked(0),
 }
-WEIGHT: Makers = {TORCH: _weight_torch, "matmul": _weight_matmul, "winograd": _weight_winograd, "turned": _weight_turned, "depthwise": _weight_depthwise, "original": _weight_original, "blocked": _blocked(1)}
+WEIGHT: Makers = {
+    TORCH: _weight_torch,
+    "matmul": _weight_matmul,
+    "winograd": _weight_winograd,
+    "turned": _weight_turned,
+    "depthwise": _weight_depthwise,
+    "original": _weight_original,
+    "blocked": _blocked(1),
+}

@@ -42,27 +42,21 @@ def _layer(site: Site, convolve: Convolve) -> Callable[..., Any]:
     """``convolve`` sees 1-D as 2-D, and everything but the weight in the dtype that autocast would choose."""
     geometry, weight, bias = site.detail
     read_weight, read_bias, dtype = site.reader(weight), site.reader(bias), site.output.dtype
+    order, lifted = channels_last(geometry.as_2d().rank + 2), geometry.rank == 1
 
     def run(x: torch.Tensor) -> torch.Tensor:
         if not x.numel():
             return site.unfused(x)
         weight, bias = read_weight(), read_bias()
-        if geometry.rank == 1:
+        if lifted:
             x, weight = x.unsqueeze(2), weight.unsqueeze(2)
         # Exact strides: with a single image, other equivalent ones mislead the gradient kernels (torch 2.14).
-        result = convolve(to_layout(x, channels_last(x.dim()), dtype), weight, bias if bias is None else bias.to(dtype))
-        return result.squeeze(2) if geometry.rank == 1 else result
+        if x.stride() != dense_strides(x.shape, order) or x.dtype != dtype:
+            x = to_layout(x, order, dtype)
+        result = convolve(x, weight, bias if bias is None or bias.dtype == dtype else bias.to(dtype))
+        return result.squeeze(2) if lifted else result
 
     return run
-
-
-def _own_gradient_strides(weight: torch.Tensor) -> torch.Tensor:
-    """The same weight, through which a gradient in any layout comes back contiguous. Cheaper than a Function."""
-    return weight.view(-1).view(weight.shape) if weight.stride() == _plain_strides(weight.shape) else weight
-
-
-def _plain_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return dense_strides(shape, tuple(range(len(shape))))
 
 
 def _build_relaid(site: Site) -> Callable[..., Any]:
@@ -70,9 +64,12 @@ def _build_relaid(site: Site) -> Callable[..., Any]:
     layout, arguments = FORMATS[geometry.rank + 2], geometry.arguments
 
     def convolve(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
-        weight = _own_gradient_strides(weight)
-        same = weight.is_contiguous(memory_format=layout)  # such as a 1x1 or depthwise one
-        weight = weight.to(dtype) if same else weight.to(dtype, memory_format=layout, copy=True)
+        # The backward of these views returns the gradient to contiguous strides, at less cost than a Function.
+        if weight.is_contiguous(memory_format=layout):  # as a 1x1 or depthwise one always is
+            weight = weight.view(weight.shape) if weight.stride(-1) == 1 else weight
+            weight = weight if weight.dtype == dtype else weight.to(dtype)
+        else:
+            weight = weight.reshape(-1).view(weight.shape).to(dtype, memory_format=layout, copy=True)
         return torch.convolution(x, weight, bias, *arguments)
 
     return _layer(site, convolve)
@@ -139,19 +136,21 @@ def _build_split(site: Site) -> Callable[..., Any]:
     return _layer(site, lambda x, weight, bias: _Split.apply(x, weight, bias, bound))
 
 
-def _fastest(makers: passes.Makers, problem: passes.Problem, operands: tuple, finish: Callable[..., Any]) -> str:
+def _fastest(
+    makers: passes.Makers, problem: passes.Problem, operands: tuple, finish: Callable[..., Any], rounds: int
+) -> str:
     kernels = {name: kernel for name, make in makers.items() if (kernel := make(problem)) is not None}
     if len(kernels) == 1:
         return TORCH
     tasks = [clock.Task(lambda kernel=kernel: finish(kernel(*operands))) for kernel in kernels.values()]  # type: ignore[misc]
     for task in tasks:
         task()
-    timings = dict(zip(kernels, clock.compare(tasks, torch.device("cpu")), strict=True))
+    timings = dict(zip(kernels, clock.compare(tasks, torch.device("cpu"), rounds), strict=True))
     return min(timings, key=lambda name: timings[name].time_us * (_MARGIN if name == TORCH else 1))
 
 
 @torch.no_grad()
-def _tune(site: Site) -> str:
+def _tune(site: Site, rounds: int) -> str:
     problem, stored = _problem(site), fact(site.detail[1])
     assert stored is not None
 
@@ -161,11 +160,11 @@ def _tune(site: Site) -> str:
         return random_tensor(Fact(shape, dense_strides(shape, order), problem.dtype, "cpu", False, True))
 
     x, grad, weight = operand(site.input), operand(site.output), operand(stored, image=False)
-    chosen = {"forward": _fastest(passes.FORWARD, problem, (x, weight, None), to_channels_last)}
+    chosen = {"forward": _fastest(passes.FORWARD, problem, (x, weight, None), to_channels_last, rounds)}
     if site.input.requires_grad:
-        chosen["input"] = _fastest(passes.INPUT, problem, (grad, x, weight), to_channels_last)
+        chosen["input"] = _fastest(passes.INPUT, problem, (grad, x, weight), to_channels_last, rounds)
     if stored.requires_grad:
-        chosen["weight"] = _fastest(passes.WEIGHT, problem, (grad, x, weight), torch.Tensor.contiguous)
+        chosen["weight"] = _fastest(passes.WEIGHT, problem, (grad, x, weight), torch.Tensor.contiguous, rounds)
     return " ".join(f"{name}={kernel}" for name, kernel in chosen.items())
 
 

@@ -44,7 +44,7 @@ class Implementation:
     modes: tuple[str, ...]
     check: Callable[[Site], str | None] | None = None
     default: bool = True
-    tune: Callable[[Site], str] | None = None
+    tune: Callable[[Site, int], str] | None = None  # times its own options, for so many rounds
     purpose: str = "Registered by the user."
     overwrites: bool = False  # an input that the site owns
     supersedes: bool = False  # the operations as written are not offered in channels_last beside it

@@ -15,7 +15,7 @@ from autolayout.profiling import live
 LAUNCH_US = 5.0  # the host's cost of one GPU kernel
 FUNCTION_US = 120.0  # of an autograd Function in Python, once the layers around it have emptied the caches
 _ENOUGH_US = 12_000.0  # per function; short ones get more rounds
-_FEWEST, _MOST = 3, 15
+FEWEST_ROUNDS, _MOST = 3, 15
 _HOPELESS = 1.6  # times the best: not worth another round
 
 
@@ -59,12 +59,19 @@ def _summary(samples: Sequence[float]) -> Timing:
     return Timing(statistics.fmean(best), (best[-1] - best[0]) / 2)
 
 
-def compare(tasks: Sequence[Task], device: torch.device) -> list[Timing]:
-    """The cost of each of some tasks that have already run once."""
+def _paired(samples: Sequence[float], best: Sequence[float]) -> Timing:
+    """A time from its ratios to the best task's in the same rounds, because a machine's speed drifts."""
+    ratios = sorted(a / max(b, 1e-3) for a, b in zip(samples, best, strict=False))
+    scale, quarter = _summary(best).time_us, (len(ratios) + 1) // 4
+    return Timing(scale * statistics.median(ratios), scale * (ratios[~quarter] - ratios[quarter]) / len(ratios) ** 0.5)
+
+
+def compare(tasks: Sequence[Task], device: torch.device, rounds: int = FEWEST_ROUNDS) -> list[Timing]:
+    """The cost of each of some tasks that have already run once. Close ones get at least ``rounds`` rounds."""
     # Events around a small GPU operator measure the gaps between launches, so prefer the kernels' own time.
-    kernels = live.kernel_times(tasks, device, _FEWEST)
+    kernels = live.kernel_times(tasks, device, FEWEST_ROUNDS)
     if kernels is not None:
-        return [_summary([busy + launches * LAUNCH_US for busy, launches in rounds]) for rounds in kernels]
+        return [_summary([busy + launches * LAUNCH_US for busy, launches in found]) for found in kernels]
     samples: list[list[float]] = [[] for _ in tasks]
     running = list(range(len(tasks)))
     for turn in range(_MOST):
@@ -72,8 +79,9 @@ def compare(tasks: Sequence[Task], device: torch.device) -> list[Timing]:
             samples[index].append(time_once(tasks[index], device))
         best = min(min(samples[index]) for index in running)
         if turn >= 1:
-            running = [index for index in running if min(samples[index]) < _HOPELESS * best]
-        if turn + 1 >= _FEWEST and (len(running) < 2 or best * turn > _ENOUGH_US * len(running)):
+            running = [index for index in running if min(samples[index]) <= _HOPELESS * best]
+        alone = len(running) < 2 and turn + 1 >= FEWEST_ROUNDS
+        if alone or (turn + 1 >= rounds and best * turn > _ENOUGH_US * len(running)):
             break
-        running = running or [0]
-    return [_summary(times) for times in samples]
+    leader = min((samples[index] for index in running), key=statistics.median)
+    return [_paired(times, leader) for times in samples]

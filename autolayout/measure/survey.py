@@ -25,6 +25,8 @@ from autolayout.runtime.weights import WeightCache
 from autolayout.sandbox.subject import Subject, expose_errors
 
 _ROUNDS = 6  # about how often a timed candidate runs
+_TUNING_RUNS = 2
+_COSTLY = 0.01  # of a step
 _OVERHEAD_US = 2_000.0
 
 
@@ -76,7 +78,7 @@ class _Surveyor:
             self._worth(job, offers) if budget_s is not None else set()
             for job, offers in zip(jobs, self.offers, strict=True)
         ]
-        self.timed = self._affordable(budget_s or 0.0)
+        self.rounds = self._rounds(budget_s or 0.0)
 
     def root(self, job: Job) -> nn.Module:
         return self.model.get_submodule(job.partition.program.module)
@@ -101,15 +103,22 @@ class _Surveyor:
         total = sum(charge.time_us for other in self.jobs for charge in (other.charges or {}).values())
         return priorities.worth_measuring(charges, tunable, job.partition.values(), total)
 
-    def _affordable(self, budget_s: float) -> set[str]:
+    def _rounds(self, budget_s: float) -> dict[str, int]:
         spent: dict[str, float] = defaultdict(float)
         effort = {}
         for job, offers, worth in zip(self.jobs, self.offers, self.worth, strict=True):
             for layer in map(job.partition.by_name.__getitem__, worth):
                 key, time_us = signature(job.partition, layer, []), self.charge(job, layer).time_us
                 spent[key] += time_us
-                effort[key] = sum(not c.unavailable for c in offers[layer.name]) * (_ROUNDS * time_us + _OVERHEAD_US)
-        return priorities.affordable(spent, effort, budget_s)
+                tuned = sum(entry.tune is not None for entry, _ in layer.matches.values())
+                runs = sum(not c.unavailable for c in offers[layer.name]) + _TUNING_RUNS * tuned
+                effort[key] = runs * (_ROUNDS * time_us + _OVERHEAD_US)
+        chosen = priorities.affordable(spent, effort, budget_s)
+        # What is left buys further rounds for the layers where a wrong choice would cost most.
+        left_s = budget_s - sum(effort[key] for key in chosen) / 1e6
+        costly = {key: spent[key] for key in chosen if spent[key] > _COSTLY * sum(spent.values())}
+        careful = priorities.affordable(costly, effort, left_s)
+        return {key: clock.FEWEST_ROUNDS + _ROUNDS * (key in careful) for key in chosen}
 
     def survey(self, job: Job, offers: dict[str, list[Candidate]], worth: set[str]) -> Survey:
         partition, analysis = job.partition, job.partition.analysis
@@ -125,14 +134,11 @@ class _Surveyor:
         for layer in partition.layers:
             self.progress.advance()
             inputs, offered = list(map(arriving, layer.inputs)), offers[layer.name]
-            timed = (
-                layer.name in worth
-                and signature(partition, layer, []) in self.timed
-                and clock.now() < (self.deadline or 0)
-            )
-            if not timed and self.deadline is not None:
+            timed = layer.name in worth and clock.now() < (self.deadline or 0)
+            rounds = self.rounds.get(signature(partition, layer, []), 0) if timed else 0
+            if not rounds and self.deadline is not None:
                 offered = _offers(job, layer, self.root(job), timed=False)
-            result = self._result(job, layer, inputs, offered, timed)
+            result = self._result(job, layer, inputs, offered, rounds)
             if result.converted is not None:
                 converted[layer.output] = result.converted
             facts, anchor = fact(layer.output), layer.is_convolution
@@ -164,12 +170,12 @@ class _Surveyor:
             self.deadline is not None,
         )
 
-    def _result(self, job: Job, layer: Layer, inputs: list[Any], offered: list[Candidate], timed: bool) -> Result:
+    def _result(self, job: Job, layer: Layer, inputs: list[Any], offered: list[Candidate], rounds: int) -> Result:
         if all(candidate.unavailable for candidate in offered[1:]):
             return Result(tuple(offered), None)
-        key = signature(job.partition, layer, inputs) + repr((offered, timed))
+        key = signature(job.partition, layer, inputs) + repr((offered, rounds))
         if key not in self.results:
-            self.results[key] = Trial(self.subject, job.partition, layer, self.root(job), inputs).run(offered, timed)
+            self.results[key] = Trial(self.subject, job.partition, layer, self.root(job), inputs).run(offered, rounds)
         return self.results[key]
 
 

@@ -167,7 +167,8 @@ class Trial:
         )
         return dataclasses.replace(choice, reconvert=bool(lost)), self.task(choice, function, writes), value
 
-    def run(self, offered: list[Candidate], timed: bool) -> Result:
+    def run(self, offered: list[Candidate], rounds: int) -> Result:
+        """With no rounds, nothing is timed."""
         with torch.set_grad_enabled(self.subject.training):
             try:
                 reference = self.task(AS_WRITTEN, *self._build(AS_WRITTEN))
@@ -181,7 +182,7 @@ class Trial:
                 if index == 0 or candidate.unavailable:
                     continue
                 try:
-                    outcome = self._try(self._tuned(candidate.choice) if timed else candidate.choice, want)
+                    outcome = self._try(self._tuned(candidate.choice, rounds) if rounds else candidate.choice, want)
                 except Exception as error:
                     outcome = (
                         "it ran out of memory"
@@ -195,22 +196,22 @@ class Trial:
                 results[index] = dataclasses.replace(candidate, choice=choice)
                 converted = value if choice.layout == CHANNELS_LAST and converted is None else converted
             del want
-            for index, timing in self._time(tasks).items() if timed and len(tasks) > 1 else ():
+            for index, timing in self._time(tasks, rounds).items() if rounds and len(tasks) > 1 else ():
                 entry, _ = self.layer.matches.get(results[index].choice.implementation, (None, None))
                 time_us = timing.time_us + (entry.unseen_us if entry else 0.0)
                 results[index] = dataclasses.replace(results[index], time_us=time_us, noise_us=timing.noise_us)
         return Result(tuple(results), converted)
 
-    def _tuned(self, choice: Choice) -> Choice:
+    def _tuned(self, choice: Choice, rounds: int) -> Choice:
         entry = self.layer.matches[choice.implementation][0] if choice.implementation != TORCH else None
         if entry is None or entry.tune is None:
             return choice
         site = candidates.site_for(self.partition, self.layer, choice, self.root, WeightCache(self.root, False))
-        return dataclasses.replace(choice, tuning=entry.tune(site))
+        return dataclasses.replace(choice, tuning=entry.tune(site, rounds))
 
-    def _time(self, tasks: dict[int, clock.Task]) -> dict[int, clock.Timing]:
+    def _time(self, tasks: dict[int, clock.Task], rounds: int) -> dict[int, clock.Timing]:
         try:
-            return dict(zip(tasks, clock.compare(list(tasks.values()), self.subject.device), strict=True))
+            return dict(zip(tasks, clock.compare(list(tasks.values()), self.subject.device, rounds), strict=True))
         except torch.OutOfMemoryError:  # each one ran alone, so the race can still judge them
             return {}
 

@@ -109,10 +109,15 @@ class Dispatcher(Replacement):
     def replicate(self) -> nn.Module:
         """DataParallel's replicas hold other weights, on other devices, and run the module's own code."""
         replica = type(self.module)._replicate_for_data_parallel(self.module)
-        del vars(replica)["_replicate_for_data_parallel"], vars(replica)["forward"]
-        if self.own_forward is not None:
-            vars(replica)["forward"] = self.own_forward
+        self.remove(replica)
         return replica
+
+    def remove(self, module: nn.Module | None = None) -> None:
+        """Give the module, or a replica of it, its own ``forward`` back."""
+        state = vars(self.module if module is None else module)
+        del state["_replicate_for_data_parallel"], state["forward"]
+        if self.own_forward is not None:
+            state["forward"] = self.own_forward
 
     def __getstate__(self) -> dict[str, Any]:
         variants = storage.Stored([runner.variant for runner in self.runners])

@@ -150,15 +150,24 @@ def blank(base: type) -> Any:
     return object.__new__(_optimized_class(base))
 
 
-def install(model: nn.Module, variants: Sequence[Variant]) -> Any:
-    """A stand-in for ``model``, over the same weights, that runs the variants."""
-    fast = share_weights(model)
-    object.__setattr__(fast, "__class__", _optimized_class(type(fast)))
-    log = FallbackLog()
-    vars(fast)["_autolayout"] = Attachment(log)
+def _adopt(model: nn.Module, variants: Sequence[Variant], attachment: Attachment) -> Any:
+    object.__setattr__(model, "__class__", _optimized_class(base_class(model)))
+    vars(model)["_autolayout"] = attachment
     by_module = defaultdict(list)
     for variant in variants:
         by_module[variant.program.module].append(variant)
     for path, own in by_module.items():
-        Dispatcher(fast.get_submodule(path), own, log)
-    return fast
+        Dispatcher(model.get_submodule(path), own, attachment.log)
+    return model
+
+
+def install(model: nn.Module, variants: Sequence[Variant]) -> Any:
+    """A stand-in for ``model``, over the same weights, that runs the variants."""
+    return _adopt(share_weights(model), variants, Attachment(FallbackLog()))
+
+
+def transplant(fast: nn.Module, model: nn.Module) -> None:
+    """Make the model that ``fast`` stands in for an optimized one itself, for owners that cannot swap it."""
+    for dispatcher in filter(None, map(dispatcher_of, model.modules())):
+        dispatcher.remove()
+    _adopt(model, [runner.variant for runner in runners(fast)], vars(fast)["_autolayout"])

@@ -1,0 +1,72 @@
+"""A Composer algorithm that can stand in for its ``ChannelsLast``."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+from composer.core import Algorithm, Event, State
+from composer.loggers import Logger
+from composer.utils import dist
+
+from autolayout.integrations._shared import check_options, optimize_in_place
+from autolayout.one_liner import apply_channels_last
+from autolayout.report import Report
+
+__all__ = ["AutoLayout"]
+
+log = logging.getLogger(__name__)
+_AUTOCAST = {"amp_fp16": torch.float16, "amp_bf16": torch.bfloat16}
+
+
+def _broadcast(value: Any) -> Any:
+    box = [value]
+    dist.broadcast_object_list(box)
+    return box[0]
+
+
+class AutoLayout(Algorithm):
+    """Optimizes the model in place on ``Event.INIT``. List it after any algorithm that replaces layers.
+
+    Args:
+        sample_input: One batch, as the dataloader yields it. Without one, the weights are put in channels_last and
+            nothing is measured.
+        options: Keyword arguments for ``autolayout.optimize``. ``autocast`` follows the trainer's precision.
+    """
+
+    def __init__(self, sample_input: Any = None, **options: Any) -> None:
+        super().__init__()
+        check_options(sample_input, options)
+        self.sample_input, self.options = sample_input, options
+        self.report: Report | None = None
+
+    def __repr__(self) -> str:
+        return "AutoLayout()"  # Composer stores it in checkpoints
+
+    def match(self, event: Event, state: State) -> bool:
+        return event == Event.INIT
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        model = state.model
+        if self.sample_input is None:
+            apply_channels_last(model)
+            log.info("%s changed to the channels_last memory format", type(model).__name__)
+            logger.log_hyperparameters({"autolayout/strategy": "one_liner"})
+            return
+        options = {"autocast": _AUTOCAST.get(state.precision.value), **self.options}
+        batch = state.device.batch_to_device(self.sample_input)
+        modes = {module: module.training for module in model.modules()}
+        model.train()  # as Composer will before the first batch
+        try:
+            self.report = optimize_in_place(model, (batch,), options, dist.get_global_rank() == 0, _broadcast)
+        finally:
+            for module, training in modes.items():
+                module.training = training
+        log.info("%s", self.report)
+        plan, speedup = self.report.data["plan"], self.report.data["speedup"]
+        logger.log_hyperparameters({
+            "autolayout/strategy": plan["strategy"],
+            "autolayout/applied": plan["applied"],
+            "autolayout/speedup": speedup and speedup["vs_original"]["median"],
+        })  # fmt: skip

@@ -1,0 +1,86 @@
+"""``torch.compile(model, backend="autolayout")``: optimize each graph that Dynamo captures, on its first call."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from autolayout.api import optimize, report_of
+from autolayout.capture.operators import CONVOLUTIONS, op_name
+from autolayout.errors import FallbackWarning, InputError
+from autolayout.integrations._shared import check_options
+from autolayout.report import Report
+
+__all__ = ["backend"]
+
+log = logging.getLogger(__name__)
+_MOST_INSTANCES = 64
+
+
+class Captured(nn.Module):
+    """Dynamo passes weights as arguments. As attributes, they can be packed and cached."""
+
+    def __init__(self, function: Callable[..., Any], weights: Mapping[int, torch.Tensor]) -> None:
+        super().__init__()
+        self.function, self.places = function, tuple(weights)
+        for place, tensor in weights.items():
+            (self.register_parameter if isinstance(tensor, nn.Parameter) else self.register_buffer)(f"w{place}", tensor)  # type: ignore[arg-type]
+
+    def forward(self, *inputs: Any) -> Any:
+        arguments = list(inputs)
+        for place in self.places:
+            arguments.insert(place, getattr(self, f"w{place}"))
+        return self.function(*arguments)
+
+
+class _Compiled:
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]) -> None:
+        nodes = module.graph.find_nodes(op="placeholder")
+        self.places = [
+            place
+            for place, (node, value) in enumerate(zip(nodes, examples, strict=True))
+            if isinstance(value, nn.Parameter) or (isinstance(value, torch.Tensor) and "_buffers_" in node.name)
+        ]
+        self.others = sorted(set(range(len(nodes))) - set(self.places))
+        self.module, self.options = module, options
+        # Dynamo runs one graph for every model of the same structure.
+        self.instances: dict[tuple[int, ...], nn.Module] = {}
+        self.report: Report | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        key, inputs = tuple([id(arguments[place]) for place in self.places]), [arguments[at] for at in self.others]
+        if key not in self.instances:
+            if len(self.instances) >= _MOST_INSTANCES:
+                return self.module(*arguments)
+            self.instances[key] = self._optimized(arguments, inputs)
+        return self.instances[key](*inputs)
+
+    def _optimized(self, arguments: Sequence[Any], inputs: list[Any]) -> nn.Module:
+        model = Captured(self.module.forward, {place: arguments[place] for place in self.places})
+        model.train(torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in arguments))
+        options = dict(self.options)
+        if self.report is not None:
+            options.update(plan=self.report, report=None, only=None, exclude=None, pin=None)
+        try:
+            fast = optimize(model, tuple(inputs), **options)
+        except InputError as error:
+            warnings.warn(f"autolayout runs one of Dynamo's graphs as it is: {error}", FallbackWarning, stacklevel=2)
+            return model
+        self.report = self.report or report_of(fast)
+        log.info("%s", report_of(fast))
+        return fast
+
+
+def backend(
+    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """``options`` are keyword arguments for ``autolayout.optimize``."""
+    check_options(examples, options or {})
+    if not any(op_name(node) in CONVOLUTIONS for node in module.graph.nodes):
+        return module.forward
+    return _Compiled(module, examples, options or {})

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+import torch
+
+import autolayout
+from autolayout import implementations
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available() and not os.environ.get("AUTOLAYOUT_DEVICE"):
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """autolayout.register, undone after the test."""
+    monkeypatch.setattr(implementations, "_entries", list(autolayout.registered()))
+    return autolayout.register

@@ -1,0 +1,75 @@
+import copy
+
+import pytest
+import torch
+
+import autolayout
+from tests.support import Between, Net, assert_close, assert_same, image, operators, optimized_pair
+
+pytestmark = pytest.mark.filterwarnings("error::autolayout.FallbackWarning")
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_dynamo_sees_the_same_graph_as_for_the_original(training):
+    graphs = []
+
+    def backend(module, examples):
+        graphs.append([node.target for node in module.graph.nodes if node.op.startswith("call")])
+        return module.forward
+
+    fast, twin = optimized_pair(Net().train(training), image())
+    assert_same(*(torch.compile(model, fullgraph=True, backend=backend) for model in (fast, twin)), image())
+    assert len(graphs) == 2 and graphs[0] == graphs[1]
+
+
+def test_a_graph_break_still_compiles_the_originals_graphs():
+    fast, twin = optimized_pair(Between(lambda x: x if x.mean() > -9 else -x).eval(), image())
+    assert_same(torch.compile(fast, backend="aot_eager"), twin, image())
+
+
+@pytest.mark.slow
+def test_inductor():
+    fast, twin = optimized_pair(Net().eval(), image())
+    assert_same(torch.compile(fast, fullgraph=True), twin, image())
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_has_no_private_operators(strict):
+    fast, twin = optimized_pair(Net().eval(), image())
+    assert_same(fast, twin, x := image())
+    program = torch.export.export(fast, (x,), strict=strict)
+    assert {node.target.namespace for node in program.graph.nodes if node.op == "call_function"} == {"aten"}
+    assert_close(program.module()(x), twin(x))
+    assert_same(fast, twin, x)
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_onnx(tmp_path, dynamo):
+    runtime = pytest.importorskip("onnxruntime")
+    fast, twin = optimized_pair(Net().eval(), x := image())
+    torch.onnx.export(fast, (x,), tmp_path / "net.onnx", input_names=["x"], dynamo=dynamo, verbose=False)
+    (got,) = runtime.InferenceSession(tmp_path / "net.onnx").run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(got), twin(x).detach())
+
+
+@pytest.mark.parametrize(("training", "sign"), [(False, "mkldnn::_convolution_pointwise"), (True, "_Convert")])
+def test_the_backend(training, sign):
+    for model in (Net().train(training), Net().train(training)):  # Dynamo gives both one graph
+        twin = copy.deepcopy(model)
+        compiled = torch.compile(model, backend="autolayout", options={"strategy": "channels_last"})
+        for batch in (2, 3, 4):
+            assert_same(compiled, twin, image(batch))
+            for each in (model, twin):
+                each.stem[0].weight.data.mul_(0.9)
+        with torch.set_grad_enabled(training):
+            assert operators(compiled, image(4).requires_grad_(training).clone())[sign] > 0
+
+
+def test_a_compiled_model_is_refused():
+    with pytest.raises(ValueError, match=r"torch\.compile"):
+        autolayout.optimize(torch.compile(Net()), image())

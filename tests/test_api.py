@@ -1,0 +1,121 @@
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import autolayout
+from autolayout import stages
+from autolayout.measure import clock
+from tests.support import Between, Net, assert_close, assert_same, conv, forced, image, plan_of
+
+
+def everything(model, x):
+    tensors = [(t.clone(), t.stride(), t.grad, t._version) for t in (*model.parameters(), *model.buffers(), x)]
+    modules = [(type(m), m.training, sorted(vars(m)), len(m._forward_hooks)) for m in model.modules()]
+    generators = torch.get_rng_state().float(), hash(random.getstate()[1]), np.random.get_state()[2]
+    flags = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_num_threads()
+    return [tensors, modules, generators, flags, torch.autograd._profiler_enabled(), nn.Module.__call__]
+
+
+def test_optimize_changes_nothing_and_prints_nothing(capfd):
+    model, x = nn.Sequential(nn.ReLU(inplace=True), Net(), nn.Dropout()), image()
+    before = everything(model, x)
+    autolayout.optimize(model, x, budget=1)
+    assert_close(everything(model, x), before, 0)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("call", range(1, 9))
+def test_ctrl_c_inside_the_model_changes_nothing(call):
+    calls = iter(range(1, 1000))
+
+    class Interrupt(nn.Module):
+        def forward(self, x):
+            if float(x.detach().sum()) and next(calls) == call:
+                raise KeyboardInterrupt
+            return x
+
+    model, x = Between(Interrupt()), image()
+    before = everything(model, x)
+    with pytest.raises(KeyboardInterrupt):
+        autolayout.optimize(model, x, budget=0, autocast=torch.bfloat16)
+    assert_close(everything(model, x), before, 0)
+    assert plan_of(forced(Net().eval(), x))["applied"]
+
+
+def test_the_report_shows_fewer_transposes_and_regions_cite_them(tmp_path):
+    fast = forced(Net(16).eval(), image(4, 16, 32), report=tmp_path / "net.html")
+    report = autolayout.report_of(fast)
+    assert report.before["transposes"]["count"] > report.after["transposes"]["count"] == 0
+    (region,) = report.plan["regions"]
+    assert f"Removes the {report.before['transposes']['count']} transposes" in region["reason"]
+    assert autolayout.Report.load(tmp_path / "net.json").data == report.data
+
+
+def test_profile_rewrites_nothing():
+    report = autolayout.profile(Net(16), image(4, 16, 32))
+    assert report.plan is None and report.before["transposes"]["by_phase"].keys() == {"forward", "backward"}
+
+
+def test_a_model_with_nothing_to_gain_works_and_says_so():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.LayerNorm(4)).eval()
+    fast = autolayout.optimize(model, torch.arange(5))
+    assert "Nothing to gain" in plan_of(fast)["reason"]
+    assert_same(fast, model, torch.arange(7))
+
+
+@pytest.mark.parametrize(
+    ("model", "sample", "options", "error", "words"),
+    [
+        (Net, image(), {}, TypeError, "the class Net"),
+        (torch.relu, image(), {}, TypeError, "torch.nn.Module"),
+        (Net(), image(channels=3), {}, ValueError, r"rejects the sample \(\(2, 3, 12, 12\)\)"),
+        (Net(), image().to("meta"), {}, ValueError, "meta device"),
+        (Net(), image(), {"strategy": "fast"}, ValueError, "strategy"),
+        (Net(), image(), {"budget": -1}, ValueError, "budget"),
+        (Net(), image(), {"autocast": True}, ValueError, "autocast"),
+        (Net(), image(), {"only": "bodi"}, ValueError, "did you mean 'body'"),
+        (Net(), image(), {"pin": {"body": "magic"}}, ValueError, "magic"),
+        (Net(), image(), {"report": f"{__file__}/report.html"}, ValueError, "test_api.py"),
+        (Net(), image(), {"plan": "missing.json"}, ValueError, "missing.json"),
+        (nn.DataParallel(Net()), image(), {}, ValueError, "before wrapping"),
+    ],
+)
+def test_bad_input_is_refused_before_any_long_work(monkeypatch, model, sample, options, error, words):
+    monkeypatch.setattr(stages, "record", lambda *args: pytest.fail("tracing began"))
+    with pytest.raises(error, match=words):
+        autolayout.optimize(model, sample, **options)
+
+
+def test_the_one_liner_takes_mixed_ranks():
+    model = nn.ModuleList([nn.Conv1d(4, 4, 3), conv(), nn.Conv3d(4, 4, 3)])
+    twin = copy.deepcopy(model)
+    assert autolayout.apply_channels_last(model) is model
+    assert [layer.weight.stride(1) for layer in model] == [3, 1, 1]
+    assert_close(model.state_dict(), twin.state_dict(), 0)
+
+
+def test_a_saved_plan_gives_the_same_code_without_timing(monkeypatch, tmp_path):
+    saved = autolayout.optimize(Net().eval(), image(), budget=1, pin={"body.3": "matmul_conv"}, report=tmp_path / "a")
+    monkeypatch.setattr(clock, "time_once", lambda *args: pytest.fail("something was timed"))
+    model = Net().eval()
+    fast = autolayout.optimize(model, image(4), plan=tmp_path / "a.json")
+    assert fast.code == saved.code and "matmul_conv" in fast.code
+    assert_same(fast, model, image())
+
+
+def test_a_plan_that_does_not_fit_is_refused_and_a_foreign_one_warns():
+    data = autolayout.report_of(forced(Between(torch.tanh).eval(), image())).data
+    for other in (Net().eval(), Between(torch.sin).eval(), Between(torch.tanh).train()):
+        with pytest.raises(ValueError, match="does not fit"):
+            autolayout.optimize(other, image(), plan=data)
+    data["environment"]["torch"] = "2.0.0"
+    data["plan"]["code"][0]["code"] = "raise SystemExit"
+    with pytest.warns(UserWarning, match="2.0.0"):
+        assert "packed_conv" in autolayout.optimize(Between(torch.tanh).eval(), image(), plan=data).code
+    data["plan"]["layers"][0]["implementation"] = "__import__('os')"
+    with pytest.raises(ValueError, match="register that implementation"):
+        autolayout.optimize(Between(torch.tanh).eval(), image(), plan=data)
