@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from autolayout.api import fallbacks, optimize, profile, report_of
     from autolayout.errors import FallbackWarning
-    from autolayout.implementations import registered, register, unregister
+    from autolayout.implementations import register, registered, unregister
     from autolayout.one_liner import apply_channels_last
     from autolayout.report import Report
 
@@ -18,10 +18,10 @@ __all__ = [
     "Report",
     "apply_channels_last",
     "fallbacks",
-    "registered",
     "optimize",
     "profile",
     "register",
+    "registered",
     "report_of",
     "unregister",
 ]

@@ -58,7 +58,7 @@ def variants_of(plan: Plan, enabled: bool = True) -> list[Variant]:
 
 
 def _pays(program: Program, decisions: Sequence[Decision], costs: ConversionCosts) -> bool:
-    """Whether a part gains more than converting at its own borders costs. Untimed layers get the benefit of the doubt."""
+    """Whether a part gains more than converting at its own borders costs. One with untimed layers is taken to."""
     timed = [(d.original_us, d.channels_last_us) for d in decisions]
     if any(None in pair for pair in timed):
         return True

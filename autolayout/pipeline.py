@@ -24,6 +24,7 @@ from autolayout.progress import Progress
 from autolayout.replay import Saved, SavedPlan
 from autolayout.report import Report, check_writable
 from autolayout.rewrite.module import install
+from autolayout.rewrite.variant import Variant
 from autolayout.sandbox import inputs
 from autolayout.sandbox.process import sandbox
 from autolayout.sandbox.subject import Subject
@@ -105,6 +106,12 @@ def _check_pins(outcomes: list[Outcome], pins: dict[str, str]) -> None:
             )
 
 
+def _variants(outcomes: list[Outcome]) -> list[Variant]:
+    untraced = {entry.module for outcome in outcomes for entry in outcome.capture.untraced}
+    variants = [variant for outcome in outcomes for variant in outcome.variants()]
+    return [dataclasses.replace(v, alone=True) if v.program.module in untraced else v for v in variants]
+
+
 def run(model: nn.Module, sample: Any, options: Options) -> Any:
     start = clock.now()
     with _session(model, sample, options) as (subject, progress):
@@ -135,7 +142,7 @@ def run(model: nn.Module, sample: Any, options: Options) -> Any:
         after = main.profile(variants, traces["after"] or None)
         strategy = "replayed" if options.plan is not None else options.strategy
         record = optimize_record(modes, after, strategy)
-        fast = install(model, [variant for outcome in outcomes for variant in outcome.variants()])
+        fast = install(model, _variants(outcomes))
     record["plan"]["seconds"] = round(clock.now() - start, 2)
     report = vars(fast)["_autolayout"].report = Report(record)
     if options.report is not None:

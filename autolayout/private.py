@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -94,6 +95,16 @@ def interception() -> str | None:
         if type(torch._C._get_function_stack_at(index)).__name__ != "DeviceContext":
             return "a torch function mode is active"
     return None
+
+
+def exported_keywords() -> list[str]:
+    """torch.export runs a GraphModule's graph with the call's keywords appended by position. These were their names."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch.export._trace" and "self" in frame.f_locals:
+            return list(frame.f_locals.get("kwargs", ()))
+        frame = frame.f_back
+    return []
 
 
 def is_custom_operator(function: object) -> bool:

@@ -11,8 +11,20 @@ from typing import Any
 from torch import fx
 
 from autolayout.capture.frames import Frame
-from autolayout.capture.program import Call, Conditions, Info, Program, Ref, Row, expect, fact, info, map_values
-from autolayout.capture.program import name_function, values_in
+from autolayout.capture.program import (
+    Call,
+    Conditions,
+    Info,
+    Program,
+    Ref,
+    Row,
+    expect,
+    fact,
+    info,
+    map_values,
+    name_function,
+    values_in,
+)
 
 
 class NotSelfContained(Exception):

@@ -86,6 +86,12 @@ def _source(filename: str, line: int, cwd: str) -> Source:
     return Source(path.as_posix(), line, linecache.getline(filename, line).strip())
 
 
+def forget_sources() -> None:
+    """Files may have been edited since the last capture, as in a notebook."""
+    _source.cache_clear()
+    linecache.checkcache()
+
+
 def source_of(code: CodeType | None, line: int | None = None) -> Source | None:
     return None if code is None else _source(code.co_filename, line or code.co_firstlineno, os.getcwd())
 

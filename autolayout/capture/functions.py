@@ -38,7 +38,7 @@ class FunctionCall:
     def restore(self) -> None:
         if self._patched:
             self._patched = False
-            delattr(self.function, "forward") if self._own is None else setattr(self.function, "forward", self._own)  # noqa: B010
+            delattr(self.function, "forward") if self._own is None else setattr(self.function, "forward", self._own)
 
     def _run(self, forward: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         self.restore()

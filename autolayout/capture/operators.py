@@ -9,7 +9,6 @@ from torch import fx
 
 from autolayout import private
 
-
 # Bound now, because tracing replaces these builtins for a while.
 GETATTR, LEN = getattr, len
 

@@ -13,11 +13,11 @@ from torch import nn
 
 from autolayout.capture.calls import CallFollower, has_hooks
 from autolayout.capture.extract import NotSelfContained, extract
-from autolayout.capture.frames import Frame, Obstacle, source_of
+from autolayout.capture.frames import Frame, Obstacle, forget_sources, source_of
 from autolayout.capture.guards import nodes_to_rehearse, rehearse
 from autolayout.capture.observer import Observer
 from autolayout.capture.operators import CONVOLUTIONS, op_name
-from autolayout.capture.program import Conditions, Fact, GuardFailed, Program, Source, info
+from autolayout.capture.program import Conditions, Fact, GuardFailed, Program, Source
 from autolayout.capture.tracer import Tracer
 from autolayout.runtime import watch
 from autolayout.runtime.state import Describer, tensors_by_path
@@ -104,9 +104,9 @@ class _Recording:
                 if old.get(key) != new.get(key) and not (hooked and _is_tensor(new.get(key))):
                     changed[path] = key
         now = dict(tensors_by_path(self.model))
-        for path in self.tensors.keys() | now.keys():
-            owner, _, name = path[0].rpartition(".")
-            if now.get(path) is not self.tensors.get(path) and not has_hooks(self.model.get_submodule(owner)):
+        for place in self.tensors.keys() | now.keys():
+            owner, _, name = place[0].rpartition(".")
+            if now.get(place) is not self.tensors.get(place) and not has_hooks(self.model.get_submodule(owner)):
                 changed[owner] = f"attribute {name!r}"
         mutated = self.observer.mutated()
         for frame in self.outermost.walk()[1:]:
@@ -216,6 +216,7 @@ def record(
 
     ``in_python`` names classes not to trace, and gains those that raise when given traced numbers.
     """
+    forget_sources()
     for _ in range(_RETRIES):
         recording = _Recording(make_copy, device, in_python)
         try:

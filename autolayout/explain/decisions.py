@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from autolayout.explain.structure import blame, conversion_json, emitted
 from autolayout.capture.program import fact
+from autolayout.explain.structure import blame, conversion_json, emitted
 from autolayout.graphs import Decisions, Graph
 from autolayout.implementations import registered
 from autolayout.layers.code import compile_graph
@@ -69,7 +69,7 @@ def _region(outcome: Outcome, graph: Graph, names: list[str], decisions: Decisio
     if not outcome.before.measured:
         reason = "Its transposes could not be measured."
     elif removed.count:
-        reason = f"Removes the {removed.count} transposes ({removed.time_us:,.0f} µs) that the profile charged to its layers."
+        reason = f"Removes the {removed.count} transposes ({removed.time_us:,.0f} µs) that the profile found here."
     else:
         reason = "The profile showed no transposes here."
     pairs = [(d.original_us, d.channels_last_us) for d in map(decisions.__getitem__, names)]

@@ -72,7 +72,7 @@ def _extend(analysis: Analysis, nodes: list[fx.Node], steps: list[Step], add: bo
     image: Any = fact(nodes[0])
     residual = None
     while (user := analysis.follow(nodes)) is not None and _is_like(user, image) and user not in analysis.barriers:
-        other = _other_operand(user, nodes[-1]) if kind(user) == "add" else None
+        other: Any = _other_operand(user, nodes[-1]) if kind(user) == "add" else None
         if (activation := activation_of(user)) is not None:
             nodes.append(user)
             return residual, activation

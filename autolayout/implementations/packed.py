@@ -72,10 +72,8 @@ def _build_convolution(site: Site) -> Callable[..., Any]:
     operator = _convolve_transposed if geometry.transposed else convolve
     plain = (*fixed, *activation.post_op)
     # With a residual, oneDNN fuses no activation but ReLU.
-    summed, rest = (
-        (*fixed, "add", 1.0, "relu" if activation is RELU else None, [], None),
-        NONE if activation is RELU else activation,
-    )
+    summed: tuple = (*fixed, "add", 1.0, "relu" if activation is RELU else None, [], None)
+    rest = NONE if activation is RELU else activation
     overwrite = chain.residual is not None and chain.residual is not chain.input and site.owns(chain.residual)
     memory_format = torch.channels_last if geometry.rank == 2 else torch.channels_last_3d
     shapes: dict[tuple, tuple] = {}
@@ -144,9 +142,8 @@ def _build_linear(site: Site) -> Callable[..., Any]:
     dtype, rows, unfused = output.dtype, math.prod(output.shape[:-1]), site.unfused
 
     def derive(weight: torch.Tensor, bias: torch.Tensor | None) -> tuple:
-        return _pack_linear(weight.detach().to(dtype).contiguous(), rows), bias if bias is None else bias.to(
-            dtype, copy=True
-        )
+        packed = _pack_linear(weight.detach().to(dtype).contiguous(), rows)
+        return packed, None if bias is None else bias.to(dtype, copy=True)
 
     derived = site.derived(derive, site.detail[:2])
 
@@ -163,11 +160,11 @@ _entry = functools.partial(Implementation, layouts=(CHANNELS_LAST,), devices=("c
 ENTRIES = (
     _entry(
         "packed_conv", chains.CONVOLUTION, _build_convolution, overwrites=True,
-        purpose="One oneDNN call on weights packed once, with the norm folded in and the residual and activation fused.",
+        purpose="One oneDNN call on packed weights, with the norm folded in and the residual and activation fused.",
     ),
     _entry(
         "widened_conv", chains.CONVOLUTION, _build_widened, check=_check_widened, default=False,
-        purpose="Computes neighbouring pixels together, because a few output channels would leave the vector unit idle.",
+        purpose="Computes neighbouring pixels together, because few output channels leave the vector unit idle.",
     ),
     _entry(
         "packed_norm", chains.NORM, _build_convolution, default=False,

@@ -107,7 +107,7 @@ def _input_as_forward(make: Callable[[Problem], Kernel | None]) -> Callable[[Pro
 
     def maker(problem: Problem) -> Kernel | None:
         turned, groups = problem.turned(), problem.geometry.groups
-        forward = turned and make(turned)
+        forward = make(turned) if turned else None
         return None if forward is None else lambda grad, x, weight: forward(grad, _turn(weight, groups), None)
 
     return maker
@@ -163,9 +163,12 @@ def _weight_original(problem: Problem) -> Kernel | None:
     geometry = problem.geometry
     if geometry.is_pointwise or geometry.groups > 1:
         return None
-    return lambda grad, x, w: backward(
-        geometry, *(to_layout(t, tuple(range(t.dim()))) for t in (grad, x, w)), (False, True)
-    )[1]
+
+    def kernel(*operands: Tensor) -> Tensor:
+        grad, x, weight = (to_layout(tensor, tuple(range(tensor.dim()))) for tensor in operands)
+        return backward(geometry, grad, x, weight, (False, True))[1]
+
+    return kernel
 
 
 def _weight_depthwise(problem: Problem) -> Kernel | None:

@@ -65,11 +65,11 @@ def _build_relaid(site: Site) -> Callable[..., Any]:
 
     def convolve(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
         # The backward of these views returns the gradient to contiguous strides, at less cost than a Function.
-        if weight.is_contiguous(memory_format=layout):  # as a 1x1 or depthwise one always is
-            weight = weight.view(weight.shape) if weight.stride(-1) == 1 else weight
-            weight = weight if weight.dtype == dtype else weight.to(dtype)
-        else:
-            weight = weight.reshape(-1).view(weight.shape).to(dtype, memory_format=layout, copy=True)
+        weight = weight.reshape(-1).view(weight.shape)
+        if not weight.is_contiguous(memory_format=layout):  # a 1x1 or depthwise one already is
+            weight = weight.to(dtype, memory_format=layout, copy=True)
+        elif weight.dtype != dtype:
+            weight = weight.to(dtype)
         return torch.convolution(x, weight, bias, *arguments)
 
     return _layer(site, convolve)
@@ -78,7 +78,8 @@ def _build_relaid(site: Site) -> Callable[..., Any]:
 def _check_product(site: Site) -> str | None:
     if not site.detail[0].is_pointwise:
         return "it is for dense 1x1 stride-1 convolutions"
-    overwritten = any(info(user).writes for user in site.nodes[0].users)
+    node = site.nodes[0]
+    overwritten = any(user.all_input_nodes.index(node) in info(user).writes for user in node.users)
     return "its result is a view, which autograd would copy when the next layer writes to it" if overwritten else None
 
 

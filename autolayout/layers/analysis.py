@@ -34,6 +34,7 @@ class Analysis:
         for call in program.calls:
             self.calls.setdefault(self.nodes[call.input], []).append(call)
         self.claimed: set[fx.Node] = set()
+        self.reserved: set[fx.Node] = set()  # where a user's implementation starts, so no other chain may run over it
 
     def _constants(self) -> set[fx.Node]:
         """Attributes that the graph never writes, and whatever is computed from them alone."""
@@ -70,7 +71,8 @@ class Analysis:
 
     def _images(self) -> set[fx.Node]:
         """The tensors whose second axis is channels: those that share their axes with a convolution or a pool."""
-        sets, anchors = nx.utils.UnionFind(), []
+        sets: Any = nx.utils.UnionFind()
+        anchors = []
         for node in self.nodes.values():
             name, rank = kind(node), self._rank(node)
             if self.is_fixed(node) or name not in rules.SAME_AXES or rank not in (3, 4, 5):
@@ -118,7 +120,7 @@ class Analysis:
         if len(chain[-1].users) != 1 or chain[-1] in self.settled:
             return None
         user = next(iter(chain[-1].users))
-        if not self.is_free(user):
+        if not self.is_free(user) or user in self.reserved:
             return None
         position = self.aliasing.position
         for node in chain:

@@ -40,7 +40,7 @@ def refusal(partition: Partition, layer: Layer, choice: Choice, root: nn.Module,
         for name, (entry, _) in layer.matches.items():
             if entry.supersedes and refusal(partition, layer, Choice(CHANNELS_LAST, name), root, cache) is None:
                 return f"{name} runs the same kernel"
-        return layer.barrier and layer.barrier.reason
+        return layer.barrier.reason if layer.barrier else None
     if choice.implementation not in layer.matches:
         return f"{choice.implementation} is not registered, or does not match this layer"
     entry, match = layer.matches[choice.implementation]

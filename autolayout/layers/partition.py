@@ -13,7 +13,7 @@ from autolayout.capture.program import Program, fact, info
 from autolayout.layers.analysis import Analysis
 from autolayout.layers.registry import Implementation, Match
 from autolayout.layers.rules import Barrier, kind
-from autolayout.plan.records import Value
+from autolayout.plan.records import INFERENCE, TRAINING, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +47,23 @@ def inputs_of(analysis: Analysis, nodes: Sequence[fx.Node]) -> tuple[fx.Node, ..
 class Partition:
     """A Program's layers, in the order in which they run."""
 
-    def __init__(self, program: Program, implementations: Sequence[Implementation], types: dict[str, type],
-                 untouchable: Callable[[str], bool] = lambda module: False, cache_weights: bool = True) -> None:  # fmt: skip
+    def __init__(
+        self,
+        program: Program,
+        implementations: Sequence[Implementation],
+        types: dict[str, type],
+        untouchable: Callable[[str], bool] = lambda module: False,
+        cache_weights: bool = True,
+    ) -> None:
         self.program, self.analysis, self.cache_weights = program, Analysis(program), cache_weights
         analysis = self.analysis
         for node in analysis.nodes.values():
             if node.op != "output" and untouchable(info(node).module):
                 analysis.barriers[node] = Barrier("only= or exclude= leaves it out", final=True)
+        mode = TRAINING if analysis.training else INFERENCE
+        for entry in implementations:
+            if not entry.built_in and mode in entry.modes and program.conditions.device_type in entry.devices:
+                analysis.reserved.update(node for node in analysis.nodes.values() if entry.match(analysis, node, types))
         layers = [
             self._layer(node, implementations, types)
             for node in analysis.nodes.values()

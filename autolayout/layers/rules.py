@@ -93,7 +93,7 @@ def barrier(node: fx.Node, training: bool) -> Barrier | None:
     if name in CONVOLUTIONS and training and _crashes_in_backward(node):
         return CRASHES
     if name in NEW_AXES and training:
-        # At batch 1 such a gradient fits both layouts, and norm and grouped convolution kernels misread it (torch 2.14).
+        # At batch 1 such a gradient fits both layouts, and norms and grouped convolutions misread it (torch 2.14).
         return Barrier("gradients that pass through a change of axes can be misread by channels_last kernels")
     result = fact(node)
     if name == "group_norm" and result is not None and result.device == "cpu":

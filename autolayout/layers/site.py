@@ -16,7 +16,7 @@ from autolayout.layers.partition import Layer, Partition, inputs_of
 from autolayout.layers.registry import Match
 from autolayout.plan.records import INFERENCE, TRAINING, Choice
 from autolayout.runtime.layout import to_layout
-from autolayout.runtime.weights import WeightCache
+from autolayout.runtime.weights import Derived, WeightCache
 
 
 class Site:
@@ -64,7 +64,7 @@ class Site:
             return self._attribute(str(value.target))
         return compile_nodes(self._partition.analysis, [], [], value, self._root)
 
-    def derived(self, derive: Callable[..., Any], constants: Sequence[Any]) -> Callable[[], Any]:
+    def derived(self, derive: Callable[..., Any], constants: Sequence[Any]) -> Derived:
         """``derive(*constants)``, recomputed whenever a tensor that they come from changes."""
         readers = [self.reader(value) for value in constants]
         nodes = with_ancestors(self._partition.analysis, [v for v in constants if isinstance(v, fx.Node)])

@@ -20,7 +20,7 @@ def stake(charge: Charge, tunable: bool) -> float:
 def worth_measuring(
     charges: Mapping[str, Charge], tunable: Collection[str], values: Sequence[Value], total_us: float
 ) -> set[str]:
-    """The layers of those connected subgraphs that have enough at stake. ``charges`` holds every layer with a choice."""
+    """The layers of the connected subgraphs that have enough at stake. ``charges`` holds every layer with a choice."""
     worth: set[str] = set()
     for subgraph in connected(list(charges), values):
         if sum(stake(charges[name], name in tunable) for name in subgraph) >= _WORTHWHILE * total_us:

@@ -190,7 +190,7 @@ def _pricing(
         facts: Any = fact(value)
         inside: Fact = arriving(value)
         if value not in partition.analysis.images:
-            # It enters as it is, and whatever reads it there may pay for that. A region should not reach it for nothing.
+            # It enters as it is, and whatever reads it there may pay for that. It is not free to reach.
             return DISPATCH_US, cost(inside, facts.order)
         return cost(facts, channels_last(len(facts.shape))), cost(inside, facts.order)
 

@@ -6,8 +6,18 @@ from collections.abc import Mapping, Sequence
 
 import networkx as nx
 
-from autolayout.plan.records import CHANNELS_LAST, LAYOUTS, ORIGINAL, TORCH, Candidate, Choice, Choices, Decision
-from autolayout.plan.records import Options, Value
+from autolayout.plan.records import (
+    CHANNELS_LAST,
+    LAYOUTS,
+    ORIGINAL,
+    TORCH,
+    Candidate,
+    Choice,
+    Choices,
+    Decision,
+    Options,
+    Value,
+)
 from autolayout.plan.solver import solve
 
 _FORCED_US = 1e9

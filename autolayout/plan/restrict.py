@@ -9,10 +9,8 @@ from autolayout.plan.records import Options
 
 def restricted(options: Options, implementation: str | None, layout: str | None, reason: str) -> Options:
     """Only the candidates that fit, where None fits any. The options are unchanged if none is available."""
-    matching = [
-        c for c in options.candidates
-        if implementation in (None, c.choice.implementation) and layout in (None, c.choice.layout) and c.unavailable is None
-    ]  # fmt: skip
+    usable = [c for c in options.candidates if c.unavailable is None and layout in (None, c.choice.layout)]
+    matching = [c for c in usable if implementation in (None, c.choice.implementation)]
     if not matching:
         return options
     found = [

@@ -103,6 +103,8 @@ class Dispatcher(Replacement):
                     )
                 except GuardFailed as failure:
                     reason = str(failure)
+            if runner.variant.alone and (runner.conditions.grad, self.module.training) == (not grad, grad):
+                return False, None
             reasons.append(reason)
         return False, next((r for r in reasons if r is not _OTHER_ARGUMENTS), reasons[0])
 

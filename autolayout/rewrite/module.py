@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx, nn
 
+from autolayout import private
 from autolayout.layers.code import Named, compile_graph
 from autolayout.report import Report
 from autolayout.rewrite.dispatch import Dispatcher, FallbackLog, dispatcher_of
@@ -39,11 +41,22 @@ def _root_runner(model: nn.Module) -> Runner | None:
     return min(options, key=lambda runner: runner.conditions.grad != model.training, default=None)
 
 
+def _call_for_export(model: nn.Module, values: Sequence[Any]) -> Any:
+    names = private.exported_keywords()
+    count = len(values) - len(names)
+    return model(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+
 def _graph(model: nn.Module) -> fx.Graph:
+    graph = fx.Graph()
+    # Exporters interpret a GraphModule's graph instead of calling it, which would skip its hooks and guards.
+    if torch.compiler.is_compiling() or torch.compiler.is_exporting():
+        graph.output(graph.call_function(Named("call", _call_for_export, model), (graph.placeholder("*args"),)))
+        return graph
     runner = _root_runner(model)
     if runner is not None:
         return runner.emitted.graph
-    graph = fx.Graph()  # the root stays in Python, and only its children have graphs
+    # The root stays in Python, and only its children have graphs.
     args, kwargs = graph.placeholder("*args"), graph.placeholder("**kwargs")
     forward = Named("python_forward", lambda args, kwargs: model.forward(*args, **kwargs))
     graph.output(graph.call_function(forward, (args, kwargs)))
@@ -73,6 +86,7 @@ class _Graphed(fx.GraphModule):
     meta = _Yielding("meta", lambda model: vars(model).setdefault("meta", {}))  # type: ignore[assignment]
     _graph = _Yielding("_graph", _graph)  # type: ignore[assignment]
     _code = code  # type: ignore[assignment]
+    _lineno_map = None  # Dynamo reads it
 
     def recompile(self) -> None:  # type: ignore[override]
         """Run edits to ``graph`` from now on. The guards stay."""

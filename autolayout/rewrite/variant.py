@@ -38,6 +38,7 @@ class Variant:
     enabled: bool = True  # False where the model's own code is the right thing to run, and no fallback
     is_part: bool = False  # of a larger graph, which normally runs instead
     untouchable: frozenset[str] = frozenset()
+    alone: bool = False  # in the other mode its module could not be traced, so Python is as planned there
 
 
 def module_types(root: nn.Module) -> dict[str, type]:

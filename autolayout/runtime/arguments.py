@@ -67,7 +67,7 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Hashable:
         return value
     if value.__class__ in (int, float):  # __class__, so that a traced number counts as what it stands for
         leaves.append(value)
-        return value.__class__
+        return value.__class__  # type: ignore[return-value]
     if depth > _MAX_DEPTH or isinstance(value, torch.Tensor):
         raise Unsupported(f"a {kind.__name__}")
     if isinstance(value, (tuple, list)) and not getattr(value, "__dict__", None):

@@ -193,7 +193,8 @@ class Describer:
         described: dict[str, object] = {"class": base_class(module).__qualname__}
         hooks = [] if root else [state[name] for name in private.MODULE_HOOKS]
         for table in (module._parameters, module._buffers, module._modules, *hooks):
-            (trail.dicts if table else trail.empties).append(table)
+            tables: list[Any] = trail.dicts if table else trail.empties
+            tables.append(table)
         if not root:
             described["hooks"] = [len(table) for table in hooks], state.get("_compiled_call_impl") is not None
             described["forward"] = self.value(own_forward(module), depth)

@@ -132,7 +132,7 @@ class Watch:
         self._problem = _first_difference(description, assumed.description)
         self.needs_grad = any(tensor.requires_grad for tensor in trail.tensors)
         if self._problem is None:
-            identities = [(id(t), t.stride() if not t.is_sparse else ()) for t in trail.tensors]
+            identities: list[tuple] = [(id(t), t.stride() if not t.is_sparse else ()) for t in trail.tensors]
             identities += [(id(module),) for module in trail.modules]
             self.revision += identities != self._identities
             self._identities, self._identified = identities, trail  # the trail keeps those ids from being reused

@@ -90,11 +90,8 @@ def rejection(error: Exception, device: torch.device, sample: Any) -> InputError
 
 def initialize_lazy(model: nn.Module, args: tuple, kwargs: dict[str, Any], device: torch.device) -> None:
     """Give lazy modules their shapes, by running a copy: the model's own buffers and counters must not advance."""
-    lazy = [
-        (path, m)
-        for path, m in model.named_modules()
-        if isinstance(m, LazyModuleMixin) and m.has_uninitialized_params()
-    ]  # type: ignore[misc]
+    modules: list[tuple[str, Any]] = [(path, m) for path, m in model.named_modules() if isinstance(m, LazyModuleMixin)]
+    lazy = [(path, module) for path, module in modules if module.has_uninitialized_params()]
     if not lazy:
         return
     twin, calls = copy.deepcopy(model, _lazy_buffers(model)), []
@@ -116,4 +113,5 @@ def initialize_lazy(model: nn.Module, args: tuple, kwargs: dict[str, Any], devic
 
 def _lazy_buffers(model: nn.Module) -> dict[int, Any]:
     """A memo for deepcopy, which cannot copy an uninitialized buffer (torch 2.14)."""
-    return {id(b): type(b)(b.requires_grad, b.device, b.dtype) for b in model.buffers() if nn.parameter.is_lazy(b)}  # type: ignore[arg-type,call-overload]
+    lazy: list[Any] = [buffer for buffer in model.buffers() if nn.parameter.is_lazy(buffer)]
+    return {id(buffer): type(buffer)(buffer.requires_grad, buffer.device, buffer.dtype) for buffer in lazy}

@@ -101,7 +101,7 @@ def quietly_installed(model: nn.Module, variants: Sequence[Variant]) -> Any:
 
 
 def expose_errors(model: nn.Module) -> bool:
-    """Make every weight of a copy matter: zero gains and default statistics hide a wrong rewrite. True if any changed."""
+    """Replace a copy's zero gains and default statistics, which hide a wrong rewrite. True if there were any."""
     changed, generator = False, torch.Generator().manual_seed(0)
 
     def fill(tensor: torch.Tensor, low: float, high: float) -> None:

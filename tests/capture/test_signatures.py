@@ -53,7 +53,7 @@ def test_objects_go_in_and_out():
 
     fast, twin = pair(Model().eval(), Batch(image()))
     with torch.no_grad():
-        got, want = (model(batch) for batch in [Batch(image(), 2.0)] for model in (fast, twin))
+        got, want = (model(batch) for batch in [Batch(image(3))] for model in (fast, twin))
     assert type(got) is Batch
     assert_close(vars(got), vars(want))
     assert_fast(fast)

@@ -48,7 +48,7 @@ CASES = [
     ("winograd_conv", lambda: nn.Conv3d(24, 24, (2, 3, 3)), (1, 24, 4, 9, 8)),
     ("packed_norm", lambda: nn.Sequential(norm(), nn.ReLU(), conv()), (2, 8, 6, 6)),
     ("folded_norm", lambda: nn.Sequential(norm(), nn.ReLU(), conv()), (2, 8, 6, 6)),
-    ("packed_linear", lambda: nn.Sequential(conv(), nn.Flatten(2), nn.AdaptiveAvgPool1d(6), nn.Linear(6, 9), nn.GELU()), (2, 8, 6, 6)),
+    ("packed_linear", lambda: nn.Sequential(conv(), nn.AdaptiveAvgPool2d(6), nn.Linear(6, 9), nn.GELU()), (2, 8, 6, 6)),
     ("in_place", lambda: nn.Sequential(conv(), nn.MaxPool2d(2), nn.SiLU()), (2, 8, 6, 6)),
     ("centred_norm", lambda: Between(norm(8, nn.InstanceNorm2d)), (2, 8, 6, 6)),
     ("shuffle", lambda: Between(Shuffle(2)), (2, 8, 6, 6)),

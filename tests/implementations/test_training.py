@@ -66,7 +66,8 @@ def test_gradients_their_strides_and_double_backward(name, kind):
 
     got, want = penalty_gradients(fast), penalty_gradients(twin)
     assert_close(got, want)
-    assert all(grad.is_contiguous() for grad in got)
+    first_order = torch.autograd.grad(fast(x).sum(), list(fast.parameters()))
+    assert [grad.stride() for grad in first_order] == [weight.stride() for weight in fast.parameters()]
     assert_fast(fast)
 
 

@@ -48,6 +48,22 @@ def test_export_has_no_private_operators(strict):
     assert_same(fast, twin, x)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_keeps_keywords_hooks_and_dynamic_shapes(strict):
+    fast, twin = optimized_pair(Anything().eval(), image())
+    for model in (fast, twin):
+        model.register_forward_hook(lambda module, args, output: -output)
+    shapes = {"x": {0: torch.export.Dim.DYNAMIC}, "mask": None}
+    program = torch.export.export(fast, (image(),), {"mask": torch.rand(12)}, dynamic_shapes=shapes, strict=strict)
+    x, mask = image(5), torch.rand(12)
+    assert_close(program.module()(x, mask=mask), twin(x, mask=mask))
+
+
+class Anything(Net):
+    def forward(self, x, scale=2.0, mask=None):
+        return self.features(x) * scale if mask is None else self.features(x) * mask
+
+
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_onnx(tmp_path, dynamo):
     runtime = pytest.importorskip("onnxruntime")

@@ -62,7 +62,7 @@ def fsdp(parts=()):
         for name in (*parts, ""):
             fully_shard(root.get_submodule(name), mesh=mesh)
     assert_close(train(fast), train(twin), 1e-3)
-    assert operators(fast.train(), image())["_Convert"] > 0
+    assert operators(fast.train(), image().requires_grad_())["_Convert"] > 0
     if not parts:
         assert_fast(fast)
 

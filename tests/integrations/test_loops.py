@@ -96,5 +96,5 @@ def test_unfreezing_later_keeps_the_fast_path():
 
 
 def test_importing_autolayout_imports_no_framework():
-    code = "import sys; from autolayout import optimize; sys.exit(any(m in sys.modules for m in ('lightning', 'composer')))"
+    code = "import sys; from autolayout import optimize; assert not {'lightning', 'composer'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
