@@ -26,7 +26,7 @@ def selected(model: nn.Module, selectors: Any, argument: str) -> set[str]:
     inside: set[int] = set()
     for selector in [selectors] if single else selectors:
         if isinstance(selector, type):
-            found: list[nn.Module] = [module for module in modules.values() if isinstance(module, selector)]
+            found: list[Any] = [module for module in modules.values() if isinstance(module, selector)]
         elif isinstance(selector, str):
             found = [m for path, m in modules.items() if path == selector or fnmatch.fnmatchcase(path, selector)]
         else:

@@ -6,6 +6,8 @@ import torch
 import autolayout
 from autolayout import implementations
 
+pytest.register_assert_rewrite("tests.support")
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available() and not os.environ.get("AUTOLAYOUT_DEVICE"):

@@ -40,7 +40,8 @@ def _shell(value: Any) -> Any:
 
 def rehearse(nodes: list[fx.Node], module: nn.Module, leaves: list[Any]) -> None:
     """Run nodes on tensors without data. Raises GuardFailed unless every guard among them is known to hold."""
-    inputs, values = iter(leaves), {}
+    inputs = iter(leaves)
+    values: dict[fx.Node, Any] = {}
     with torch.no_grad(), _META:
         for node in nodes:
             if info(node).opaque:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
@@ -86,11 +87,15 @@ class _Recording:
         self.seen: set[object] = set()
 
     def run(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        collecting = gc.isenabled()
         try:
+            gc.disable()  # or the finalizers of unrelated objects would be traced as part of the model
             with self.tracer, self.observer.watching():
                 self.model(*args, **kwargs)
         finally:
             self.tracer.finished = True
+            if collecting:
+                gc.enable()
         self.names = frozenset(self.observer.names)
 
     def block_writers(self) -> None:

@@ -6,10 +6,11 @@ A 3-D kernel is a sum of 2-D ones over its depth.
 
 from __future__ import annotations
 
-import functools
 import math
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,8 @@ _STEP, _SPAN = 4, 6  # a tile's outputs and inputs, along one axis
 _PLANES = _SPAN * _SPAN
 _POINTS = (0.0, 1.0, -1.0, 2.0, -2.0)
 _BIAS_PLANE = _SPAN + 1  # that of the point 1 on both axes, which every output receives once
-_MOST_TILES = 1 << 13  # in one image; its tables take about 7 kB a tile
+_MOST_TILES = 1 << 12  # in one image; its tables take about 7 kB a tile
+_MOST_TABLES = 24  # for one layer, which needs up to six for each batch size
 _GROUP_BYTES = 6 << 20  # of tiles in flight
 
 
@@ -51,17 +53,19 @@ class _Sums:
         return torch.embedding_bag(rows.detach(), self.indices, self.offsets, False, 0, False, self.weights, True)[0]
 
 
-@functools.lru_cache(maxsize=48)
+_shared: weakref.WeakValueDictionary[tuple, _Sums] = weakref.WeakValueDictionary()  # among layers of one shape
+
+
 def _sums(images: int, extent: tuple[int, int], tiles: tuple[int, int], padding: tuple[int, int] | None,
           to_tiles: bool) -> _Sums:  # fmt: skip
     """Between the pixels of ``extent`` and the planes of tiles: the input's with a padding, else the output's."""
     matrix, side, (top, left) = (_OUTPUT.T, _STEP, (0, 0)) if padding is None else (_DATA, _SPAN, padding)
-    plane, cell = np.nonzero(matrix)
+    plane, cell = (axis.astype(np.int32) for axis in np.nonzero(matrix))
     image, row, column = (axis.reshape(-1, 1) for axis in np.indices((images, *tiles), dtype=np.int32))
     y, x = row * _STEP + cell // side - top, column * _STEP + cell % side - left
     inside = (y >= 0) & (y < extent[0]) & (x >= 0) & (x < extent[1])
     pixels = ((image * extent[0] + y) * extent[1] + x)[inside]
-    planes = (plane * len(image) + np.arange(len(image)).reshape(-1, 1))[inside]
+    planes = (plane * len(image) + np.arange(len(image), dtype=np.int32).reshape(-1, 1))[inside]
     weights = np.broadcast_to(matrix[plane, cell], inside.shape)[inside]
     sources, targets = (pixels, planes) if to_tiles else (planes, pixels)
     counts = np.bincount(targets, minlength=_PLANES * len(image) if to_tiles else images * math.prod(extent))
@@ -103,6 +107,16 @@ class Tiling:
         self._depths = (shape[2], self.output_extent[0]) if geometry.rank == 3 else (1, 1)
         one_image = _PLANES * self._count * (shape[1] + channels) * 4
         self._group = 1 if geometry.rank == 3 else max(1, _GROUP_BYTES // one_image)
+        self._tables: dict[tuple, _Sums] = {}
+
+    def _table(self, *key: Any) -> _Sums:
+        found = self._tables.get(key) or _shared.get(key)
+        if found is None:
+            found = _shared[key] = _sums(*key)
+        if key not in self._tables and len(self._tables) >= _MOST_TABLES:
+            self._tables.clear()
+        self._tables[key] = found
+        return found
 
     def fits(self, x: torch.Tensor) -> bool:
         return x.shape[1:] == self.shape
@@ -111,11 +125,11 @@ class Tiling:
         return (images,) if len(images) <= self._group else images.chunk(-(-len(images) // self._group))
 
     def _input_tiles(self, x: torch.Tensor) -> torch.Tensor:
-        sums = _sums(len(x) * self._depths[0], self.shape[-2:], self._tiles, self.geometry.padding[-2:], True)
+        sums = self._table(len(x) * self._depths[0], self.shape[-2:], self._tiles, self.geometry.padding[-2:], True)
         return sums(as_rows(x).contiguous()).view(_PLANES, -1, x.shape[1])
 
     def _output_sums(self, images: int, to_tiles: bool) -> _Sums:
-        return _sums(images * self._depths[1], self.output_extent[-2:], self._tiles, None, to_tiles)
+        return self._table(images * self._depths[1], self.output_extent[-2:], self._tiles, None, to_tiles)
 
     def _taps(self) -> Iterator[tuple[int, slice, slice]]:
         """Each depth of the kernel, with the input tiles that it reads and the output tiles that it adds to."""

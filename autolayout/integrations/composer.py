@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class AutoLayout(Algorithm):
     """Optimizes the model in place on ``Event.INIT``. List it after any algorithm that replaces layers.
 
     Args:
-        sample_input: One batch, as the dataloader yields it. Without one, the weights are put in channels_last and
+        sample_input: One microbatch, as the dataloader yields it. Without one, the weights are put in channels_last and
             nothing is measured.
         options: Keyword arguments for ``autolayout.optimize``. ``autocast`` follows the trainer's precision.
     """
@@ -56,6 +57,8 @@ class AutoLayout(Algorithm):
             return
         options = {"autocast": _AUTOCAST.get(state.precision.value), **self.options}
         batch = state.device.batch_to_device(self.sample_input)
+        # Composer cuts every batch into microbatches, which come out as tuples or plain dicts.
+        batch = tuple(batch) if isinstance(batch, list) else dict(batch) if isinstance(batch, Mapping) else batch
         modes = {module: module.training for module in model.modules()}
         model.train()  # as Composer will before the first batch
         try:

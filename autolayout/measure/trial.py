@@ -25,6 +25,7 @@ from autolayout.runtime.weights import WeightCache
 from autolayout.sandbox.subject import Subject
 from autolayout.verify.compare import distance, relative, squares, tolerance
 
+_EXCERPT = 1 << 18  # elements
 _GRADIENT_SLACK = 20  # rounding can flip a ReLU or the winner of a pool
 
 
@@ -36,6 +37,17 @@ class Result:
 
 def _tensors(value: Any) -> list[torch.Tensor]:
     return [item for item in values_in(value) if isinstance(item, torch.Tensor)]
+
+
+def _excerpt(value: Any) -> Any:
+    """Enough of a result to compare, so that large ones need not be kept. Verification sees the whole."""
+    if not isinstance(value, torch.Tensor) or value.numel() <= _EXCERPT:
+        return value
+    part = value.detach()
+    for axis, size in enumerate(value.shape):
+        step = min(size, -(-part.numel() // _EXCERPT))
+        part = part[(slice(None),) * axis + (slice((size - 1) % step, None, step),)]
+    return part.clone()
 
 
 class Trial:
@@ -62,14 +74,18 @@ class Trial:
         if layout not in self._operands:
             facts = [info(value).value for value in self.layer.inputs]
             seeds = iter(range(1, 1 << 30))
-            made = map_values(facts, lambda v: random_tensor(v, next(seeds)) if isinstance(v, Fact) else v)
+            made = self._operands.get(ORIGINAL) or map_values(
+                facts, lambda v: random_tensor(v, next(seeds)) if isinstance(v, Fact) else v
+            )
             wanted = iter(values_in(facts if layout == ORIGINAL else self._converted))
 
             def finish(value: Any) -> Any:
                 target = next(wanted)
                 if not isinstance(target, Fact):
                     return value
-                return restrided(value, target.strides).requires_grad_(self.subject.training and target.requires_grad)
+                return restrided(value.detach(), target.strides).requires_grad_(
+                    self.subject.training and target.requires_grad
+                )
 
             self._operands[layout] = map_values(made, finish)
         return self._operands[layout]
@@ -145,9 +161,9 @@ class Trial:
         before = [clone_tensor(tensor) for tensor in _tensors(operands)] if untrusted and not writes else []
         got = self._seeded(self.task(choice, function, writes))
         if not all(map(torch.equal, before, _tensors(operands))):
-            del self._operands[choice.layout]
+            self._operands.clear()
             return "it writes to its input"
-        if problem := self._problem(got, want):
+        if problem := self._problem(map_values(got, _excerpt), want):
             return problem
         output, facts = got[0], fact(self.layer.output)
         image = (
@@ -172,7 +188,7 @@ class Trial:
         with torch.set_grad_enabled(self.subject.training):
             try:
                 reference = self.task(AS_WRITTEN, *self._build(AS_WRITTEN))
-                want = self._seeded(reference)
+                want = map_values(self._seeded(reference), _excerpt)
             except Exception as error:
                 reason = f"it cannot be tried on stand-in inputs ({_brief(error)})"
                 others = [dataclasses.replace(c, unavailable=c.unavailable or reason) for c in offered[1:]]

@@ -33,6 +33,7 @@ _PRIMER, _FIRST_CHECK, _LAST_CHECK = (f"{OWN_PREFIX}{name}" for name in ("primer
 # Kineto's "USDT:2026-01-31 12:00:00 41:41 File.cpp:39] ..." and c10's "[W131 12:00:00.1 kineto_shim.cpp:41] ...".
 _PROFILER_LOG = re.compile(
     rb"(?:[A-Z]+:\d{4}-\d\d-\d\d [\d:]+ \d+:\d+ |\[[IWE]\d* [\d:. ]*(?=kineto|profiler|collection))\w+\.\w+:\d+\].*\n"
+    rb"|ERROR: External init callback must run in same thread.*\n"
 )
 
 

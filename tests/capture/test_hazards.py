@@ -1,5 +1,7 @@
 """Code that plain fx or the one-liner gets wrong. Each must equal the original, with its convolutions converted."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -149,6 +151,25 @@ def test_a_single_image_gets_right_norm_gradients_through_a_view():
     fast, twin = optimized_pair(Between(middle), image(8))
     assert_same(fast, twin, image(1))
     assert_fast(fast)
+
+
+def test_finalizers_of_other_objects_are_not_traced():
+    class Litter:
+        def __del__(self):
+            torch.ones(1).data_ptr()
+
+    def litter(module, args):
+        item = Litter()
+        item.cycle = item
+
+    model, thresholds = nn.Sequential(*[conv() for _ in range(20)]).eval(), gc.get_threshold()
+    model.register_forward_pre_hook(litter)
+    gc.set_threshold(200)
+    try:
+        fast, _ = optimized_pair(model, image())
+    finally:
+        gc.set_threshold(*thresholds)
+    assert autolayout.report_of(fast).structure["untraced"] == [] and gc.isenabled()
 
 
 def test_an_untraced_module_is_reported_with_its_line():

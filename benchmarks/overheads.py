@@ -1,0 +1,82 @@
+"""What autolayout itself costs: guards on each call, and the time and memory of optimize. Linux only."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import multiprocessing
+import re
+import statistics
+from pathlib import Path
+
+import torch
+from torch import nn
+from torchvision import models
+
+import autolayout
+from autolayout.rewrite.module import runners
+from benchmarks.harness import timed
+
+
+@torch.no_grad()
+def guards() -> None:
+    """A call whose graph is replaced by the weight cache's check alone, run after a real call has filled the caches."""
+    x = torch.randn(1, 3, 224, 224)
+    model = models.mobilenet_v3_large().eval()
+    fast = autolayout.optimize(model, x, strategy="channels_last")
+    fast(x)
+    runner = next(runners(fast))
+    graph, rows = runner.function, []
+    for _ in range(200):
+        runner.function = graph
+        original, whole = timed(lambda: model(x)), timed(lambda: fast(x))
+        runner.function = lambda *_: runner.emitted.cache()
+        rows.append((original, whole, timed(lambda: fast(x)), timed(lambda: fast(x))))
+    original, whole, cold, warm = (statistics.median(column) for column in zip(*rows, strict=True))
+    for name, cost in (("cold", cold), ("warm", warm)):
+        print(f"guards, {name}: {cost * 1e6:.0f} µs, {cost / original:.1%} of the original, {cost / whole:.1%} of ours")
+
+
+def scale() -> None:
+    for blocks in (150, 1500):
+        layers = [m for _ in range(blocks) for m in (nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8), nn.Tanh())]
+        model, x, found = nn.Sequential(*layers).eval(), torch.randn(1, 8, 4, 4), []
+        seconds = timed(lambda: found.append(autolayout.optimize(model, x, strategy="channels_last")))  # noqa: B023
+        print(f"{len(next(runners(found[0])).variant.program.rows):,} nodes: optimized in {seconds:.1f} s", flush=True)
+
+
+def _megabytes(field: str) -> float:
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def _peak(training: bool, batch: int, optimize: bool) -> float:
+    """Growth of the resident set. The weights, 5 MB, are small enough for their copies not to count."""
+    model, x = models.squeezenet1_1().train(training), torch.randn(batch, 3, 224, 224)
+    autolayout.optimize(model, x[:1, :, :32, :32], budget=0)  # imports and loads what any first call would
+    ctypes.CDLL(None).malloc_trim(0)
+    before = _megabytes("VmRSS")
+    if optimize:
+        autolayout.optimize(model, x, budget=6)
+    else:
+        with torch.set_grad_enabled(training):
+            output = model(x)
+        if training:
+            output.sum().backward()
+    return _megabytes("VmHWM") - before
+
+
+def memory() -> None:
+    for training in (False, True):
+        for batch in (4, 40):
+            with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+                step, ours = (pool.apply(_peak, (training, batch, optimize)) for optimize in (False, True))
+            mode = "training" if training else "inference"
+            print(
+                f"{mode}, batch {batch}: a step {step:.0f} MB, optimize {ours:.0f} MB, {ours / step:.1f}x", flush=True
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["guards", "scale", "memory"])
+    globals()[parser.parse_args().what]()
