@@ -143,6 +143,7 @@ def run(model: nn.Module, sample: Any, options: Options) -> Any:
         strategy = "replayed" if options.plan is not None else options.strategy
         record = optimize_record(modes, after, strategy)
         fast = install(model, _variants(outcomes))
+        subject.release()
     record["plan"]["seconds"] = round(clock.now() - start, 2)
     report = vars(fast)["_autolayout"].report = Report(record)
     if options.report is not None:

@@ -141,6 +141,7 @@ def _one_liner_hazard(outcome: Outcome) -> str | None:
 def _choose(outcome: Outcome, settings: Settings, progress: Progress) -> None:
     subject, graphs, timed = outcome.subject, outcome.graphs, settings.budget_s is not None
     progress.stage(f"verifying {subject.mode}")
+    subject.release()
     checker = Checker(subject)
 
     def untimed() -> Plan:
@@ -176,9 +177,11 @@ def _choose(outcome: Outcome, settings: Settings, progress: Progress) -> None:
 
 def _race(outcome: Outcome, plans: dict[str, Plan], checker: Checker, settings: Settings, progress: Progress) -> None:
     subject = outcome.subject
+    subject.release()
     models = {name: quietly_installed(subject.copy(), variants_of(plan)) for name, plan in plans.items()}
     result = race(subject, models, (settings.budget_s or 0.0) * _RACE_SHARE, _one_liner_hazard(outcome), progress)
     models.clear()
+    subject.release()
     if plans[result.winner] is not outcome.plan and checker.problem(variants_of(plans[result.winner])) is not None:
         del plans[result.winner]
         if plans:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from autolayout.implementations import chains, fused, packed
-from autolayout.implementations.geometry import as_rows, from_rows
+from autolayout.implementations.geometry import as_rows
 from autolayout.layers.registry import DEVICES, Implementation
 from autolayout.layers.site import Site
 from autolayout.plan.records import CHANNELS_LAST, INFERENCE, LAYOUTS
-from autolayout.runtime.layout import to_channels_last
+from autolayout.runtime.layout import channels_last, dense_strides, to_channels_last
 
 
 def _check_convolution(site: Site) -> str | None:
@@ -39,11 +40,26 @@ def _check_matmul(site: Site) -> str | None:
     return fused.needs_cache(site) if site.detail.geometry.is_pointwise else "it is for dense 1x1 stride-1 convolutions"
 
 
+@functools.lru_cache(maxsize=1024)
+def _row_views(shape: tuple[int, ...], strides: tuple[int, ...], channels: int) -> tuple[tuple, tuple]:
+    """The sizes and strides of an image as rows, if its pixels are evenly spaced; and of the result as an image."""
+    order, pitch = channels_last(len(shape)), strides[-1]
+    even = pitch >= shape[1] and strides == dense_strides((shape[0], pitch, *shape[2:]), order)
+    result = (shape[0], channels, *shape[2:])
+    rows = ((math.prod(shape) // shape[1], shape[1]), (pitch, 1)) if even else ()
+    return rows, (result, dense_strides(result, order))
+
+
 def _build_matmul(site: Site) -> Callable[..., Any]:
     chain: chains.Chain = site.detail
 
+    channels = site.output.shape[1]
+
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
-        return fused.finish(chain, from_rows(torch.addmm(bias, as_rows(x), weight), x.shape), residual)
+        # One view each way, because on small layers every call counts.
+        views = _row_views(x.shape, x.stride(), channels)
+        rows = torch.addmm(bias, x.as_strided(*views[0]) if views[0] else as_rows(x), weight)
+        return fused.finish(chain, rows.as_strided(*views[1]), residual)
 
     return fused.kernel(site, lambda weight, bias: (weight.flatten(1).t().contiguous(), bias), compute, flat=False)
 

@@ -14,7 +14,7 @@ from autolayout.layers.registry import DEVICES, MODES, Implementation, Match, Pa
 from autolayout.layers.rules import kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import CHANNELS_LAST
-from autolayout.runtime.layout import to_channels_last
+from autolayout.runtime.layout import channels_last, dense_strides, to_channels_last
 
 _RESHAPES = ("view", "reshape")
 
@@ -54,11 +54,13 @@ def _find(analysis: Analysis, node: fx.Node) -> Match | None:
 
 
 def _shuffled(x: torch.Tensor, groups: int) -> torch.Tensor:
-    halves = x.movedim(1, -1).unflatten(-1, (groups, -1))
-    if groups == 2 and x.dtype == torch.float32:  # a vectorised way to interleave two arrays
-        pixels = torch.view_as_real(torch.complex(*halves.unbind(-2)))
-    else:
-        pixels = halves.transpose(-1, -2)
+    if groups == 2 and x.dtype == torch.float32 and x.stride() == dense_strides(x.shape, channels_last(x.dim())):
+        # Making complex numbers is a vectorised way to interleave two arrays.
+        result = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        pairs = result.as_strided((x.numel() // x.shape[1], x.shape[1]), (x.shape[1], 1)).view(torch.complex64)
+        torch.complex(*x.as_strided((2, *pairs.shape), (pairs.shape[1], x.shape[1], 1)).unbind(), out=pairs)
+        return result
+    pixels = x.movedim(1, -1).unflatten(-1, (groups, -1)).transpose(-1, -2)
     return to_channels_last(pixels.flatten(-2).movedim(-1, 1))
 
 

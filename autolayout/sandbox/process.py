@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import gc
 import random
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -35,6 +38,15 @@ def seed(device: torch.device, number: int = 0) -> None:
     torch.default_generator.manual_seed(number)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(number)
+
+
+def release_memory(collect: bool) -> None:
+    """Hand back what one stage freed, so that the next one's peak does not come on top. ``collect`` frees cycles."""
+    if collect:
+        gc.collect()
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    if trim is not None:
+        trim(0)
 
 
 def is_distributed() -> bool:

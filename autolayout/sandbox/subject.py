@@ -15,8 +15,9 @@ from autolayout.rewrite.module import install
 from autolayout.rewrite.variant import Variant
 from autolayout.runtime.copying import isolated
 from autolayout.sandbox.inputs import rejection, tensors_of
-from autolayout.sandbox.process import no_collectives, seed
+from autolayout.sandbox.process import no_collectives, release_memory, seed
 
+_LARGE_MODEL = 1_000_000  # parameters
 Sample = tuple[tuple, dict[str, Any]]
 
 
@@ -37,6 +38,10 @@ class Subject:
         if self.model.training and not self.training:
             twin.eval()
         return twin
+
+    def release(self) -> None:
+        """Between stages. Optimized copies are reference cycles, but collecting them is slow."""
+        release_memory(sum(weight.numel() for weight in self.model.parameters()) > _LARGE_MODEL)
 
     def sample(self) -> Sample:
         """A fresh one each time, because a model may write to its input."""
