@@ -44,7 +44,7 @@ def optimize(
         kwargs: Further keyword arguments for ``forward``.
         strategy: ``"measured"`` times the layers and races the result. ``"channels_last"`` converts wherever that is
             legal, with no timing, so it is deterministic. Both are verified.
-        budget: Seconds to spend on timing; 12 for inference and 45 for training by default.
+        budget: Seconds to spend on timing; 12 for inference and 40 for training by default.
         cache_weights: Keep folded and packed weights between inference calls.
         autocast: The dtype that the model will run under. The default follows the caller's autocast state.
         only, exclude: Module names, globs or types that limit what is touched.

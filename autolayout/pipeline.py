@@ -31,7 +31,7 @@ from autolayout.sandbox.subject import Subject
 from autolayout.stages import Outcome, Settings, inspect, optimize_mode
 
 _STRATEGIES = ("measured", "channels_last")
-_BUDGETS_S = {INFERENCE: 12.0, TRAINING: 45.0}
+_BUDGETS_S = {INFERENCE: 12.0, TRAINING: 40.0}
 _SECOND_MODE_SHARE = 0.15  # of the budget, for the inference of a model that is being trained
 
 

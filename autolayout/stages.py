@@ -177,7 +177,6 @@ def _choose(outcome: Outcome, settings: Settings, progress: Progress) -> None:
 
 def _race(outcome: Outcome, plans: dict[str, Plan], checker: Checker, settings: Settings, progress: Progress) -> None:
     subject = outcome.subject
-    subject.release()
     models = {name: quietly_installed(subject.copy(), variants_of(plan)) for name, plan in plans.items()}
     result = race(subject, models, (settings.budget_s or 0.0) * _RACE_SHARE, _one_liner_hazard(outcome), progress)
     models.clear()

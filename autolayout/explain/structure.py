@@ -29,6 +29,12 @@ def emitted(outcome: Outcome, graph: Graph, decisions: Decisions) -> Emitted:
     return emit(graph.partition, choices_of(decisions), root, graph.base.cache_weights)
 
 
+def _had_a_choice(graph: Graph, layer: Layer) -> bool:
+    """Whether an implementation could have taken a barrier over. From the untimed survey, so that it repeats."""
+    candidates = graph.survey.untimed_options[layer.name].candidates
+    return any(c.default and c.choice.layout == CHANNELS_LAST and not c.unavailable for c in candidates)
+
+
 def conversion_json(graph: Graph, conversion: Conversion) -> dict[str, Any]:
     """Named after the layer that forces it: the one outside the region."""
     layer, producer = conversion.layer, graph.partition.producer.get(conversion.value)
@@ -37,10 +43,10 @@ def conversion_json(graph: Graph, conversion: Conversion) -> dict[str, Any]:
         reason, suggestion = f"{kind(layer.output)} does not keep the layout", "Register an implementation that does."
     elif conversion.to == CHANNELS_LAST and producer is None:
         reason, suggestion = "the input arrives in another layout", "Optimize with, and pass, a channels_last input."
-    elif cause.barrier is not None:
+    elif cause.barrier is not None and not _had_a_choice(graph, cause):
         reason, suggestion = cause.barrier.reason, cause.barrier.suggestion
     else:
-        reason, suggestion = f"{kind(cause.nodes[0])} is cheaper in the original layout", ""
+        reason, suggestion = f"with its neighbours, the {kind(cause.nodes[0])} is cheaper as it was", ""
     facts = fact(conversion.value)
     return {
         **blame(cause),

@@ -122,7 +122,11 @@ def _check_baseline(outcome: Outcome, report: Record, baseline: Record) -> None:
         Failure(f"The {name}'s transposes were not measured, so they cannot be compared.") for name in unmeasured
     ]
     if not unmeasured:
-        failures += _count_failures(report, baseline, "transposes", "transpose")
+        # Hosted runners change processor from job to job. A trace has little else to compare.
+        if report["kind"] != "trace" and report["environment"]["device_name"] != baseline["environment"]["device_name"]:
+            outcome.notes.append("Transposes were not compared: the library picks other kernels on another processor.")
+        else:
+            failures += _count_failures(report, baseline, "transposes", "transpose")
         if not baseline["before"]["copies"]:
             outcome.notes.append("Layout copies were not compared: the baseline has no figure for them.")
         elif not report["before"]["copies"]:

@@ -13,7 +13,7 @@ from autolayout.report.schema import Record
 MAX_BOXES = 48
 COLOURS = 6
 _COLUMNS = 8
-_LABEL = 16  # characters that fit a box
+_LABEL = 14  # characters that fit a box
 _WIDTH, _HEIGHT = 116, 50
 _GAP, _HEADROOM, _MARGIN = 24, 34, 22
 _PAGE = 2 * _MARGIN + _COLUMNS * (_WIDTH + _GAP) - _GAP
@@ -53,7 +53,7 @@ class Picture:
 
 def colour(region: int | None) -> str:
     """The CSS class of a region."""
-    return "plain" if region is None else f"r{region % COLOURS}"
+    return "plain" if region is None else f"r{(region - 1) % COLOURS}"
 
 
 def draw(layers: list[Record], conversions: list[Record]) -> Picture:

@@ -80,7 +80,7 @@ def to_layout(tensor: torch.Tensor, order: Order, dtype: torch.dtype | None = No
     if tensor.requires_grad and torch.is_grad_enabled():
         return _Convert.apply(tensor, strides, dtype or tensor.dtype)
     if not cast and _same_memory(shape, now, strides):
-        return tensor.as_strided(shape, strides)
+        return tensor.as_strided(shape, strides).detach()  # a view made under no_grad could not be written to later
     return _copy(tensor, strides, dtype or tensor.dtype)
 
 

@@ -35,7 +35,7 @@ class Ratio:
 
 def ratio(slower: Sequence[float], faster: Sequence[float]) -> Ratio:
     """The median of the paired ratios, with the sign test's 95% interval: it assumes nothing about the noise."""
-    ratios = sorted(a / max(b, 1e-3) for a, b in zip(slower, faster, strict=True))
+    ratios = sorted(a / max(b, 1e-3) for a, b in zip(slower, faster, strict=False))
     count, cut, tail = len(ratios), 0, 1
     while (tail := tail + math.comb(count, cut + 1)) / 2**count <= 0.025:
         cut += 1
@@ -98,16 +98,20 @@ def race(
         names = names[turn % len(names) :] + names[: turn % len(names)]
         for name in names[:: -1 if turn // len(names) % 2 else 1]:
             times[name].append(clock.time_once(tasks[name], subject.device))
-        if turn + 1 < _FEWEST:
-            continue
-        ratios = {name: ratio(times[ORIGINAL_MODEL], times[name]) for name in contenders}
-        winner = contenders[0]
+        winner, now = contenders[0], clock.now()
         for name in contenders[1:]:
             winner = name if ratio(times[winner], times[name]).median > 1 else winner
-        for name in [name for name in contenders if ratio(times[name], times[winner]).wins]:
+        # The second half of the time goes to the one question that decides whether a plan is used.
+        late, enough = turn > 0 and now > deadline - seconds / 2, turn + 1 >= _FEWEST
+        beaten = [name for name in contenders if late or (enough and ratio(times[name], times[winner]).wins)]
+        for name in set(beaten) - {winner}:
             contenders.remove(name)
             del tasks[name]
-        best, now = ratios[winner], clock.now()
+        if not enough:
+            continue
+        if now > deadline:
+            tasks.pop(ONE_LINER, None)
+        best = ratio(times[ORIGINAL_MODEL], times[winner])
         decided = best.wins or best.high < _MARGIN or best.median < _MARGIN
         precise = turn + 1 >= _USUAL and best.high < _PRECISE * best.low
         # An undecided race gets half as long again: giving up a real gain costs the user more.

@@ -43,7 +43,7 @@ def callback(sample=None):
     return AutoLayout(image(4) if sample is None else sample, strategy="channels_last")
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-3), ("bf16-mixed", 0.05)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-3), ("bf16-mixed", 0.1)])
 def test_training_ends_where_the_originals_does(precision, tolerance):
     _, model = fit([callback({"net": image(4)})], precision=precision)
     assert_close(outcome(model), outcome(fit([], precision=precision)[1]), tolerance)

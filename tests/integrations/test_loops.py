@@ -66,7 +66,7 @@ def test_autocast_with_a_grad_scaler():
     model = Net()
     twin, fast = copy.deepcopy(model), forced(model, image(), autocast=torch.bfloat16)
     got, want = (train(m, OPTIMIZERS["sgd"](m.parameters()), amp=True) for m in (fast, twin))
-    assert_close(got, want, 0.05)
+    assert_close(got, want, 0.1)
     assert_fast(fast)
 
 

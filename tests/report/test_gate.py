@@ -42,6 +42,15 @@ def test_not_measured_fails_every_gate_on_that_figure():
     assert check(records.optimized(), data).failures
 
 
+def test_transposes_are_compared_only_on_the_same_processor():
+    data = records.optimized()
+    data["before"]["transposes"]["by_module"]["stem"]["count"] += 1
+    assert check(data, records.optimized()).failures
+    data["environment"]["device_name"] = "Another CPU"
+    outcome = check(data, records.optimized())
+    assert not outcome.failures and any("not compared" in note for note in outcome.notes)
+
+
 def test_noise_and_a_different_measured_plan_pass():
     data = raced(0.5, 90_000.0)
     data["before"]["transposes"]["by_module"]["stem"]["time_us"] *= 10

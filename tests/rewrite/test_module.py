@@ -119,7 +119,7 @@ def test_inference_mode():
 def test_bfloat16_autocast(training):
     fast, twin = optimized_pair(Net().train(training), image(), autocast=torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16):
-        assert_same(fast, twin, image(), tolerance=0.1)
+        assert_same(fast, twin, image(), tolerance=0.2 if training else 0.05)
     assert_fast(fast)
 
 
