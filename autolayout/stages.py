@@ -13,6 +13,7 @@ from autolayout.capture.recording import Capture, Untraced, record
 from autolayout.errors import InputError
 from autolayout.graphs import Graph, Plan, choices_of, graph_for, part_variants, variants_of
 from autolayout.layers import rules
+from autolayout.measure import clock
 from autolayout.measure.conversions import ConversionCosts
 from autolayout.measure.observe import observe
 from autolayout.measure.survey import Job, survey
@@ -178,7 +179,8 @@ def _choose(outcome: Outcome, settings: Settings, progress: Progress) -> None:
 def _race(outcome: Outcome, plans: dict[str, Plan], checker: Checker, settings: Settings, progress: Progress) -> None:
     subject = outcome.subject
     models = {name: quietly_installed(subject.copy(), variants_of(plan)) for name, plan in plans.items()}
-    result = race(subject, models, (settings.budget_s or 0.0) * _RACE_SHARE, _one_liner_hazard(outcome), progress)
+    with clock.steady_heap():
+        result = race(subject, models, (settings.budget_s or 0.0) * _RACE_SHARE, _one_liner_hazard(outcome), progress)
     models.clear()
     subject.release()
     if plans[result.winner] is not outcome.plan and checker.problem(variants_of(plans[result.winner])) is not None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from autolayout.profiling import live
@@ -16,6 +18,7 @@ LAUNCH_US = 5.0  # the host's cost of one GPU kernel
 FUNCTION_US = 120.0  # of an autograd Function in Python, once the layers around it have emptied the caches
 _ENOUGH_US = 12_000.0  # per function; short ones get more rounds
 FEWEST_ROUNDS, _MOST = 3, 15
+_HEAP_MB = 1024  # of address space; it is never written to
 _HOPELESS = 1.6  # times the best: not worth another round
 
 
@@ -36,6 +39,18 @@ class Task:
 class Timing:
     time_us: float
     noise_us: float = 0.0
+
+
+@contextlib.contextmanager
+def steady_heap() -> Iterator[None]:
+    """Keep a block in use above some free heap, so that a step's temporaries are not fresh pages every time.
+
+    Whether they are depends on what the process did before. With glibc it made a ResNet-50 as written 1.4 times slower
+    than in a process that had freed a model, and so inflated the speed-up.
+    """
+    top = max([np.empty(1 << 20, np.uint8) for _ in range(_HEAP_MB)], key=lambda block: block.ctypes.data)
+    yield
+    del top
 
 
 def time_once(task: Task, device: torch.device) -> float:
