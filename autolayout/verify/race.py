@@ -114,8 +114,9 @@ def race(
         best = ratio(times[ORIGINAL_MODEL], times[winner])
         decided = best.wins or best.high < _MARGIN or best.median < _MARGIN
         precise = turn + 1 >= _USUAL and best.high < _PRECISE * best.low
-        # An undecided race gets half as long again: giving up a real gain costs the user more.
-        if (decided and (precise or now > deadline)) or now > deadline + seconds / 2:
+        # An undecided race gets half as long again, and enough rounds to outvote two slow ones: giving
+        # up a real gain costs the user more.
+        if (decided and (precise or now > deadline)) or (now > deadline + seconds / 2 and turn + 1 >= _USUAL):
             break
     against = ratio(times[ONE_LINER], times[winner]) if ONE_LINER in times else None
     medians = {name: statistics.median(found) for name, found in times.items()}
