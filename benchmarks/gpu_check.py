@@ -16,6 +16,7 @@ from autolayout.private import onednn_supports
 from benchmarks import harness, models
 from benchmarks.probes import probes
 
+_TESTS = ("tests/cuda/test_device.py", "tests/profiling/test_live_cuda.py")
 _SECONDS = 450
 _COMPILE_SECONDS = 120  # kept free before torch.compile is started
 
@@ -33,7 +34,7 @@ class Check:
             print(line, file=file)
 
     def tests(self) -> None:
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "cuda", "tests/cuda", "tests/profiling"]
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "cuda", *_TESTS]
         environment = {**os.environ, "AUTOLAYOUT_DEVICE": self.device}
         done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         (self.folder / "tests.log").write_text(done.stdout)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from autolayout.profiling import live
@@ -18,7 +17,7 @@ LAUNCH_US = 5.0  # the host's cost of one GPU kernel
 FUNCTION_US = 120.0  # of an autograd Function in Python, once the layers around it have emptied the caches
 _ENOUGH_US = 12_000.0  # per function; short ones get more rounds
 FEWEST_ROUNDS, _MOST = 3, 15
-_HEAP_MB = 1024  # of address space; it is never written to
+_BLOCKS, _BLOCK_BYTES = 128, 4 << 20  # address space only: they are never written to
 _HOPELESS = 1.6  # times the best: not worth another round
 
 
@@ -48,7 +47,10 @@ def steady_heap() -> Iterator[None]:
     Whether they are depends on what the process did before. With glibc it made a ResNet-50 as written 1.4 times slower
     than in a process that had freed a model, and so inflated the speed-up.
     """
-    top = max([np.empty(1 << 20, np.uint8) for _ in range(_HEAP_MB)], key=lambda block: block.ctypes.data)
+    top = None
+    with contextlib.suppress(RuntimeError):  # where address space is limited
+        blocks = (torch.empty(_BLOCK_BYTES, dtype=torch.uint8, device="cpu") for _ in range(_BLOCKS))
+        top = max(list(blocks), key=torch.Tensor.data_ptr)
     yield
     del top
 
