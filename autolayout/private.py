@@ -49,6 +49,15 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+_use_count = _find("_C._storage_Use_Count")
+
+
+def is_sole_user(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor, and so no NumPy array made from one, shares this one's storage."""
+    storage = tensor.untyped_storage()  # which counts as a second user
+    return _use_count is not None and _use_count(storage._cdata) == 2
+
+
 def _storage_and_offset(tensor: torch.Tensor) -> object:
     return storage_id(tensor), tensor.storage_offset()
 

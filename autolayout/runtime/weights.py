@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -17,7 +18,12 @@ import torch
 from torch import nn
 
 from autolayout import private
+from autolayout.errors import FallbackWarning
 
+_UNWATCHED = (
+    "autolayout runs {} layers, such as {!r}, without cached weights, and so more slowly: their memory is shared with "
+    "NumPy, another process or other tensors. Optimize a copy.deepcopy of the model to avoid that."
+)
 _lock = threading.RLock()  # clearing a mark takes no lock inside torch
 # How often each storage was marked. One cache re-marking a storage must not hide a write from another.
 _generations: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -55,8 +61,10 @@ def _is_watchable(tensor: torch.Tensor) -> bool:
         return False
     storage = tensor.untyped_storage()
     fills = storage.nbytes() == tensor.numel() * tensor.element_size() > 0
-    # A storage that NumPy has seen is not resizable, and the view can write at any time.
-    return fills and storage.resizable() and not (tensor.device.type == "cpu" and storage.is_shared())
+    # A storage that NumPy has seen is not resizable, and a view can write at any time. Nor is one from torch.load.
+    # Memory that belongs to NumPy has no other user either, but torch refuses to mark that.
+    private_memory = storage.resizable() or private.is_sole_user(tensor)
+    return fills and private_memory and not (tensor.device.type == "cpu" and storage.is_shared())
 
 
 def _watch(tensor: torch.Tensor) -> tuple | None:
@@ -109,7 +117,7 @@ class WeightCache:
         self._entries: list[Derived] = []
         self._marked: list[torch.Tensor] = []
         self._fresh: tuple[int, list[torch.Tensor], list[object], list[Any]] | None = None
-        self.rebuilds = 0
+        self.rebuilds, self._warned = 0, False
         weakref.finalize(self, _unmark, self._marked)
 
     def __bool__(self) -> bool:
@@ -140,12 +148,14 @@ class WeightCache:
         sources = {e: [read() for _, read in e.sources] for e in self._entries if not sharded & dict(e.sources).keys()}
         _move_mapped({id(t): t for tensors in sources.values() for t in tensors}.values())
         watched: dict[int, torch.Tensor] = {}
+        unwatched: list[str] = []
         for entry in self._entries:
             tensors = sources.get(entry, [])
             watchable = entry in sources and all(map(_is_watchable, tensors))
             tokens = [_watch(tensor) for tensor in tensors] if watchable else [None]
             if None in tokens:
                 entry.value = entry.tokens = None  # derived afresh on every call
+                unwatched += [path for path, _ in entry.sources[:1] if entry in sources]
                 continue
             if tokens != entry.tokens:
                 entry.value = entry.derive()
@@ -158,6 +168,9 @@ class WeightCache:
         self._marked[:] = tensors
         storages = [tensor.untyped_storage() for tensor in tensors]  # held, so that no address is reused
         self._fresh = _epoch, tensors, list(map(private.address, tensors)), storages
+        if unwatched and not (self.for_one_layer or self._warned):
+            self._warned = True
+            warnings.warn(_UNWATCHED.format(len(unwatched), unwatched[0]), FallbackWarning, stacklevel=2)
 
     def clear(self) -> None:
         with _lock:

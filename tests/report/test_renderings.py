@@ -109,7 +109,11 @@ def draw(modules):
 
 def test_the_picture_colours_regions_and_marks_conversions():
     drawn = draw(["a", "b", "c"])
-    assert [(box.label, box.colour) for box in drawn.boxes] == [("a", "r0"), ("b", "r0"), ("c", "plain")]
+    assert [(box.label, box.colour) for box in drawn.boxes] == [
+        ("a", picture.colour(0)),
+        ("b", picture.colour(0)),
+        ("c", "plain"),
+    ]
     [marker] = drawn.markers
     assert drawn.boxes[1].x + drawn.box_width < marker.x < drawn.boxes[2].x
 

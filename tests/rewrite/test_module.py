@@ -66,6 +66,8 @@ def test_a_copy_is_fast_and_has_weights_of_its_own(models, duplicate):
     twin.stem[0].weight.data.neg_()
     assert_same(other, twin, image())
     assert_fast(other)
+    with torch.no_grad():
+        assert operators(other, image())["aten::batch_norm"] == 0
 
 
 def test_a_pickle_loads_in_a_new_process(models, tmp_path):

@@ -8,7 +8,7 @@ from torch.nn.utils import prune
 import autolayout
 from autolayout import private
 from autolayout.rewrite.module import runners
-from tests.support import Net, assert_fast, assert_same, conv, forced, image, optimized_pair
+from tests.support import Net, assert_fast, assert_same, conv, forced, image, operators, optimized_pair
 
 
 def step(**options):
@@ -64,11 +64,35 @@ def test_an_earlier_numpy_view_and_shared_memory_are_never_cached():
     view = model.stem[0].weight.detach().numpy()
     model.body.share_memory()
     fast = forced(model, image())
-    assert_same(fast, model, image())
+    with pytest.warns(autolayout.FallbackWarning, match="3 layers.*without cached weights"):
+        assert_same(fast, model, image())
     view *= -1
     model.body[0].weight.data.neg_()
     assert_same(fast, model, image())
     assert model.body[0].weight.is_shared()
+
+
+@pytest.mark.filterwarnings("ignore::autolayout.FallbackWarning")
+def test_memory_that_belongs_to_numpy_is_never_cached():
+    model = Net().eval()
+    owner = model.stem[0].weight.detach().numpy().copy()
+    model.stem[0].weight.data = torch.from_numpy(owner)
+    fast = forced(model, image())
+    for _ in range(2):
+        assert_same(fast, model, image())
+        owner *= -1
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_weights_from_torch_load_are_cached_and_watched(tmp_path, mmap):
+    torch.save(Net().eval(), tmp_path / "net.pt")
+    model = torch.load(tmp_path / "net.pt", weights_only=False, mmap=mmap)
+    fast = forced(model, image())
+    for _ in range(2):
+        assert_same(fast, model, image())
+        with torch.no_grad():
+            assert operators(fast, image())["aten::batch_norm"] == 0
+        model.stem[0].weight.data.neg_()
 
 
 def test_two_models_over_one_weight_both_see_a_write():
