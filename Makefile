@@ -42,5 +42,7 @@ $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
 
 # mosaicml pins an old torch, so it goes without its dependencies into a folder of its own.
 $(VENV)/.composer: tests/integrations/composer-requirements.txt $(VENV)/.test
-	$(PIP) --upgrade --no-deps --target $(VENV)/composer -r $<
+	rm -rf $(VENV)/composer
+	$(PIP) --target $(VENV)/composer --no-warn-conflicts -r $<
+	$(PIP) --target $(VENV)/composer --no-deps mosaicml==0.32.1 'torchmetrics<1.7.5' torch_optimizer pytorch-ranger
 	touch $@

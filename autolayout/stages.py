@@ -135,7 +135,9 @@ def _one_liner_hazard(outcome: Outcome) -> str | None:
         return None
     modules = [m for m in subject.model.modules() if isinstance(m, nn.modules.conv._ConvNd)]
     in_graph = any(rules.CRASHES in graph.partition.analysis.barriers.values() for graph in outcome.graphs)
-    risky = in_graph or any(rules.can_crash(tuple(m.weight.shape), m.stride, m.transposed) for m in modules)
+    # Not m.weight.shape: reading a parametrized weight runs the user's code, and advances a spectral norm.
+    shapes = [(m.out_channels // m.groups, m.in_channels // m.groups, *m.kernel_size) for m in modules]
+    risky = in_graph or any(rules.can_crash(s, m.stride, m.transposed) for s, m in zip(shapes, modules, strict=True))
     return f"not run: {rules.CRASHES.reason}" if risky else None
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 import autolayout
 from autolayout import stages
@@ -21,7 +22,7 @@ def everything(model, x):
 
 
 def test_optimize_changes_nothing_and_prints_nothing(capfd):
-    model, x = nn.Sequential(nn.ReLU(inplace=True), Net(), nn.Dropout()), image()
+    model, x = nn.Sequential(nn.ReLU(inplace=True), spectral_norm(conv()), Net(), nn.Dropout()), image()
     before = everything(model, x)
     autolayout.optimize(model, x, budget=1)
     assert_close(everything(model, x), before, 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 import re
 import shutil
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function, supported_activities
+from torch.profiler import ProfilerAction, ProfilerActivity, profile, record_function, supported_activities
 
 from autolayout.errors import InputError
 from autolayout.profiling.attribution import cpu_profile, gpu_profile, kernels_during, why_not_measured
@@ -172,10 +173,20 @@ def _unlabelled(name: str, function: Callable[..., T], /, *args: Any, **kwargs: 
     return function(*args, **kwargs)
 
 
+def _warming_up() -> bool:
+    """No flag shows a scheduled profiler in its warm-up. torch 2.14 survives another beside it; 2.13 does not."""
+    if torch.__version__ >= "2.14":  # torch's version compares as a version, not as text
+        return False
+    others = (item for item in gc.get_objects() if type(item) is profile)
+    return any(other.current_action == ProfilerAction.WARMUP and other.profiler is not None for other in others)
+
+
 def _why_unavailable(device: torch.device) -> str | None:
     # The first flag is per thread; the second also shows a profiler started on another.
     if torch.autograd._profiler_enabled() or getattr(torch.autograd.profiler, "_is_profiler_enabled", False):
         return "another profiler is running, and torch allows one at a time"
+    if _warming_up():
+        return "another profiler is warming up, and this version of torch would crash with two"
     if device.type not in ("cpu", "cuda"):
         return f"transposes can be seen on the CPU and on CUDA or ROCm, but not on {device.type}"
     if device.type == "cuda" and ProfilerActivity.CUDA not in supported_activities():

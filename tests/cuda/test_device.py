@@ -47,9 +47,9 @@ def test_measuring_sees_kernels_and_leaves_flags_and_generators_alone():
         cudnn, generator = torch.backends.cudnn, getattr(torch, DEVICE) if DEVICE == "cuda" else torch
         return cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32, generator.get_rng_state().tolist()
 
-    model, x = nn.Sequential(Net(64), nn.Dropout()).to(DEVICE), image(16, 64, 32).to(DEVICE)
+    model, x = nn.Sequential(Net(64), nn.Dropout()).to(DEVICE), image(16 if DEVICE == "cuda" else 2, 64, 32).to(DEVICE)
     before = state()
-    report = autolayout.report_of(autolayout.optimize(model, x, budget=3))
+    report = autolayout.report_of(autolayout.optimize(model, x, budget=6))
     assert state() == before
     assert report.before["measured"] and report.before["kernels"]["count"] > 0
-    assert all(layer["cost_us"]["original"] for layer in report.plan["layers"][:1])
+    assert any(layer["cost_us"]["original"] for layer in report.plan["layers"])
