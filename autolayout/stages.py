@@ -138,6 +138,9 @@ def _one_liner_hazard(outcome: Outcome) -> str | None:
     # Not m.weight.shape: reading a parametrized weight runs the user's code, and advances a spectral norm.
     shapes = [(m.out_channels // m.groups, m.in_channels // m.groups, *m.kernel_size) for m in modules]
     risky = in_graph or any(rules.can_crash(s, m.stride, m.transposed) for s, m in zip(shapes, modules, strict=True))
+    nodes = (node for graph in outcome.graphs for node in graph.program.graph.nodes)
+    if any(map(rules.norms_a_frozen_input, nodes)):
+        return "not run: torch's backward of a channels_last GroupNorm can crash when its input needs no gradient"
     return f"not run: {rules.CRASHES.reason}" if risky else None
 
 

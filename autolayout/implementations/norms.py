@@ -54,6 +54,9 @@ def _build(site: Site) -> Callable[..., Any]:
         if pixels < 2 or channels < 2 or not batch or channels % groups:
             return to_channels_last(as_written(x))
         gain, offset = read_weight(), read_bias()
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (gain, offset)):
+            # The backward kernel crashes unless it is asked for the input's gradient too (torch 2.13).
+            x = x if x.requires_grad else x.detach().requires_grad_()
         if x.requires_grad:  # the backward kernel fails without both (torch 2.14)
             gain = x.new_ones(channels) if gain is None else gain
             offset = x.new_zeros(channels) if offset is None else offset

@@ -75,6 +75,11 @@ def _crashes_in_backward(node: fx.Node) -> bool:
     return weight is not None and weight.device == "cpu" and can_crash(weight.shape, stride, "transpose" in kind(node))
 
 
+def norms_a_frozen_input(node: fx.Node) -> bool:
+    x, result = (fact(argument(node, 0, "input")), fact(node)) if kind(node) == "group_norm" else (None, None)
+    return x is not None and result is not None and result.requires_grad and not x.requires_grad
+
+
 def barrier(node: fx.Node, training: bool) -> Barrier | None:
     """None if the operation gives the same values whatever the strides of its inputs."""
     name, facts = kind(node), info(node)

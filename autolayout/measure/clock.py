@@ -17,7 +17,7 @@ LAUNCH_US = 5.0  # the host's cost of one GPU kernel
 FUNCTION_US = 120.0  # of an autograd Function in Python, once the layers around it have emptied the caches
 _ENOUGH_US = 12_000.0  # per function; short ones get more rounds
 FEWEST_ROUNDS, _MOST = 3, 15
-_BLOCKS, _BLOCK_BYTES = 128, 4 << 20  # address space only: they are never written to
+_BLOCKS, _BLOCK_BYTES = 24, 4 << 20  # address space only: they are never written to
 _HOPELESS = 1.6  # times the best: not worth another round
 
 

@@ -83,6 +83,16 @@ def test_tuning_names_a_kernel_for_each_pass_and_replays():
     assert_same(replayed, model, x)
 
 
+@pytest.mark.parametrize("frozen", ["first", "middle"])
+def test_group_norm_beside_frozen_weights(frozen):
+    model, x = Between(nn.GroupNorm(2, 8)), image()
+    getattr(model, frozen).requires_grad_(False)
+    fast = autolayout.optimize(model, x, budget=0, pin={"middle": "centred_norm"})
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    assert "centred_norm" in fast.code
+    assert_close(*(torch.autograd.grad(each(x).square().sum(), weights) for each in (fast, model)))
+
+
 @pytest.mark.parametrize("groups", [2, 4])
 def test_a_shuffle_trains_without_leaving_the_region(groups):
     fast, twin = optimized_pair(Between(Shuffle(groups)), image())
