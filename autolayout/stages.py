@@ -139,8 +139,8 @@ def _one_liner_hazard(outcome: Outcome) -> str | None:
     shapes = [(m.out_channels // m.groups, m.in_channels // m.groups, *m.kernel_size) for m in modules]
     risky = in_graph or any(rules.can_crash(s, m.stride, m.transposed) for s, m in zip(shapes, modules, strict=True))
     nodes = (node for graph in outcome.graphs for node in graph.program.graph.nodes)
-    if any(map(rules.norms_a_frozen_input, nodes)):
-        return "not run: torch's backward of a channels_last GroupNorm can crash when its input needs no gradient"
+    if rules.GROUP_NORM_CRASHES and any(map(rules.norms_a_frozen_input, nodes)):
+        return f"not run: {rules.GROUP_NORM_CRASHES}"
     return f"not run: {rules.CRASHES.reason}" if risky else None
 
 

@@ -13,9 +13,9 @@ from torch import fx
 from autolayout.capture.program import fact
 from autolayout.layers.analysis import Analysis
 from autolayout.layers.registry import MODES, Implementation, Match, Pattern
-from autolayout.layers.rules import argument
+from autolayout.layers.rules import GROUP_NORM_CRASHES, argument
 from autolayout.layers.site import Site
-from autolayout.plan.records import CHANNELS_LAST
+from autolayout.plan.records import CHANNELS_LAST, TRAINING
 from autolayout.runtime.layout import to_channels_last
 
 # torch's channels_last kernel takes the variance as E[x²] - E[x]², whose error grows with (mean / spread)².
@@ -40,6 +40,8 @@ def _find(analysis: Analysis, node: fx.Node) -> Match | None:
 
 
 def _check(site: Site) -> str | None:
+    if site.mode == TRAINING and GROUP_NORM_CRASHES:
+        return GROUP_NORM_CRASHES
     dtypes = {site.input.dtype, site.output.dtype, *(facts.dtype for facts in map(fact, site.detail) if facts)}
     return None if dtypes == {torch.float32} else "it is for float32 only"
 
@@ -54,10 +56,8 @@ def _build(site: Site) -> Callable[..., Any]:
         if pixels < 2 or channels < 2 or not batch or channels % groups:
             return to_channels_last(as_written(x))
         gain, offset = read_weight(), read_bias()
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (gain, offset)):
-            # The backward kernel crashes unless it is asked for the input's gradient too (torch 2.13).
-            x = x if x.requires_grad else x.detach().requires_grad_()
-        if x.requires_grad:  # the backward kernel fails without both (torch 2.14)
+        learns = x.requires_grad or (site.mode == TRAINING and (gain is not None or offset is not None))
+        if learns:  # the backward kernel fails without both (torch 2.14)
             gain = x.new_ones(channels) if gain is None else gain
             offset = x.new_zeros(channels) if offset is None else offset
         x, arguments = to_channels_last(x), (gain, offset, batch, channels, pixels, groups, eps)

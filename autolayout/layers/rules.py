@@ -75,6 +75,13 @@ def _crashes_in_backward(node: fx.Node) -> bool:
     return weight is not None and weight.device == "cpu" and can_crash(weight.shape, stride, "transpose" in kind(node))
 
 
+GROUP_NORM_CRASHES = (
+    "before torch 2.14, GroupNorm's backward crashes in channels_last unless the input's gradient is wanted"
+    if torch.__version__ < "2.14"  # torch's version compares as a version, not as text
+    else None
+)
+
+
 def norms_a_frozen_input(node: fx.Node) -> bool:
     x, result = (fact(argument(node, 0, "input")), fact(node)) if kind(node) == "group_norm" else (None, None)
     return x is not None and result is not None and result.requires_grad and not x.requires_grad

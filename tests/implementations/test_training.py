@@ -83,6 +83,7 @@ def test_tuning_names_a_kernel_for_each_pass_and_replays():
     assert_same(replayed, model, x)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="centred_norm declines to train there")
 @pytest.mark.parametrize("frozen", ["first", "middle"])
 def test_group_norm_beside_frozen_weights(frozen):
     model, x = Between(nn.GroupNorm(2, 8)), image()
