@@ -19,7 +19,7 @@ from autolayout.sandbox.subject import Sample, Subject
 ORIGINAL_MODEL, ONE_LINER = "original", "one_liner"
 _FEWEST, _USUAL, _MOST = 6, 12, 60  # six pairs are the fewest that give a 95% interval
 _PRECISE = 1.06  # the interval's high end over its low end
-_MARGIN = 1.01
+_MARGIN, _PROMISING = 1.01, 1.03
 
 
 @dataclass(frozen=True)
@@ -114,9 +114,10 @@ def race(
         best = ratio(times[ORIGINAL_MODEL], times[winner])
         decided = best.wins or best.high < _MARGIN or best.median < _MARGIN
         precise = turn + 1 >= _USUAL and best.high < _PRECISE * best.low
-        # An undecided race gets half as long again, and enough rounds to outvote two slow ones: giving
-        # up a real gain costs the user more.
-        if (decided and (precise or now > deadline)) or (now > deadline + seconds / 2 and turn + 1 >= _USUAL):
+        # An undecided race gets half as long again, and enough rounds to outvote a few slow ones: giving up a real
+        # gain costs the user more.
+        patience = 2 * _USUAL if best.median > _PROMISING else _USUAL
+        if (decided and (precise or now > deadline)) or (now > deadline + seconds / 2 and turn + 1 >= patience):
             break
     against = ratio(times[ONE_LINER], times[winner]) if ONE_LINER in times else None
     medians = {name: statistics.median(found) for name, found in times.items()}
