@@ -18,11 +18,13 @@ from autolayout.runtime.reads import (
     CELL,
     CODE,
     COMPARES_IDENTITY,
+    COMPARES_OBJECTS,
     EVERY_CLASS,
     FEATURE,
     GLOBAL,
     IMPORT,
     ITEM,
+    MAKES_TEXT,
     WHOLE,
     Chain,
     Read,
@@ -37,6 +39,7 @@ _PADDING = ("EXTENDED_ARG", "NOP", "PUSH_NULL", "PRECALL")
 # Through these, code gets at attributes whose names are data.
 _REFLECTIVE = frozenset({"__dict__", "__getattribute__", "__getattr__", "__setattr__", "__delattr__"})
 _READS_EVERYTHING = frozenset({"attrgetter", "methodcaller", "__getstate__"})
+_TEXT_MAKERS = frozenset({"str", "repr", "ascii", "format", "format_map", "__str__", "__repr__"})
 EVERYTHING = Read(WHOLE, EVERY_CLASS)
 
 
@@ -135,6 +138,8 @@ def _attribute_load(instructions: _Instructions, index: int) -> Load:
     reads = [Read(ATTRIBUTE, name)]
     if name in _READS_EVERYTHING:
         reads.append(EVERYTHING)
+    if name in _TEXT_MAKERS:
+        reads.append(Read(FEATURE, MAKES_TEXT))
     if name not in _REFLECTIVE:
         return Load(tuple(reads), instruction.opname.startswith(("STORE", "DELETE")))
     owner = _variables(instructions[index - 1])[-1:] if name == "__dict__" else ()
@@ -161,6 +166,8 @@ def _load(instructions: _Instructions, index: int, code: str) -> Load | None:
         reads = [Read(CODE, code, chain)]
         if value in _READS_EVERYTHING:
             reads.append(EVERYTHING)
+        if value in _TEXT_MAKERS:
+            reads.append(Read(FEATURE, MAKES_TEXT))
         if value == "id":
             reads.append(Read(FEATURE, COMPARES_IDENTITY))
         if writes:
@@ -171,6 +178,10 @@ def _load(instructions: _Instructions, index: int, code: str) -> Load | None:
         return _attribute_load(instructions, index)
     if name == "IS_OP" and instructions[index - 1].opname not in _CONSTANT_LOADS:
         return Load((Read(FEATURE, COMPARES_IDENTITY),))
+    if name in ("COMPARE_OP", "CONTAINS_OP") and instructions[index - 1].opname not in _CONSTANT_LOADS:
+        return Load((Read(FEATURE, COMPARES_OBJECTS),))
+    if name.startswith("FORMAT_") or (name in _CONSTANT_LOADS and type(value) is str and "%" in value):
+        return Load((Read(FEATURE, MAKES_TEXT),))
     if name == "MATCH_CLASS":
         return Load((EVERYTHING,))
     return Load(writes=True) if writes and "FAST" not in name else None

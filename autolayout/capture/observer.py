@@ -10,11 +10,13 @@ import contextlib
 import importlib
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -47,6 +49,10 @@ _REFUSED = {
 _ENVIRONMENT_LOOKUP = type(os.environ).__getitem__.__code__
 _UNSEEN = {
     importlib.import_module.__code__: "imports a module by a computed name",
+    **{
+        function.__code__: "reads or changes NumPy's settings"
+        for function in (np.geterr, np.seterr, np.get_printoptions, np.set_printoptions)
+    },
     contextlib.suppress.__exit__.__code__: "suppresses exceptions",
     **{
         getattr(type(os.environ), name).__code__: "lists or changes the environment variables"
@@ -65,6 +71,7 @@ _SIGNATURES = {inspect.signature.__code__} | {
     for member in vars(kind).values()
     if isinstance(member, property) and member.fget is not None
 }
+_FIELD_ATTRIBUTE = re.compile(r"\.(\w+)")  # as in "{config.size}"
 _SUGGESTIONS = {"print": "Remove the output from forward.", "warnings.warn": "Warn outside forward."}
 
 
@@ -278,6 +285,9 @@ class Observer:
         tracer, name = self.tracer, purity.name_of(function)
         if purity.is_pure(function):
             self.ledger.may_have_changed |= purity.is_method(function)
+            if function.__name__ in ("format", "format_map") and issubclass(type(function.__self__), str):
+                for attribute in _FIELD_ATTRIBUTE.findall(function.__self__):
+                    self._note(Read(ATTRIBUTE, attribute), frame)
         elif function in purity.REFLECTIVE:  # reached under another name, so its arguments are not known
             self._note(EVERYTHING, frame)
             self.ledger.may_have_changed = True

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from autolayout.capture.frames import Frame, Obstacle, source_of
 from autolayout.capture.ledger import Ledger
 from autolayout.capture.program import Source
 from autolayout.runtime.description import Walk, path_of
-from autolayout.runtime.reads import ATTRIBUTE, CODE, Read, Reads
+from autolayout.runtime.reads import ATTRIBUTE, CODE, COMPARES_OBJECTS, MAKES_TEXT, Read, Reads
 from autolayout.runtime.state import Replacement
+from autolayout.runtime.view import class_name
 from autolayout.runtime.watch import AssumedState, versions, walk_from
 
 
@@ -70,6 +71,18 @@ def _check_code(frame: Frame, walk: Walk) -> None:
             raise Unguardable(Obstacle(reason, source_of(code)), read.key)
 
 
+def _namespaces_read_whole(walk: Walk, reads: Reads) -> set[str]:
+    """Return the classes of the SimpleNamespaces that the call may have turned into text, or compared with another.
+
+    Compiled code does both. It reads every attribute, and no instruction shows that.
+    """
+    kinds = [type(value) for value in walk.objects if issubclass(type(value), SimpleNamespace)]
+    has_another = len(kinds) > 1 or any(value is SimpleNamespace for value in walk.objects)
+    if MAKES_TEXT in reads.features or (COMPARES_OBJECTS in reads.features and has_another):
+        return set(map(class_name, kinds))
+    return set()
+
+
 def _users_names(frame: Frame) -> frozenset[str]:
     codes: set[CodeType] = {code for code, _, library in frame.reads.values() if not library}
     computed = [read.key for read, (_, _, library) in frame.reads.items() if read.kind == ATTRIBUTE and not library]
@@ -90,6 +103,9 @@ def assumed_state(frame: Frame, ledger: Ledger) -> AssumedState:
     hidden = frame.method if own is None else ""
     outside = {name: value for value, name in frame.outside.items()}
     walk, _ = walk_from(frame.module, reads, outside, hidden)
+    while more := _namespaces_read_whole(walk, reads) - reads.whole:
+        reads.whole |= more
+        walk, _ = walk_from(frame.module, reads, outside, hidden)
     _check_objects(frame, walk, reads, ledger)
     _check_code(frame, walk)
     return AssumedState(reads, walk.nodes, outside, hidden, _users_names(frame), versions())

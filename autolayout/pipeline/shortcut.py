@@ -13,7 +13,7 @@ from autolayout.layers.rules import kind
 from autolayout.measure.conversions import ConversionCosts
 from autolayout.measure.progress import Progress
 from autolayout.measure.survey import Survey
-from autolayout.pipeline import stages, variants, verdicts
+from autolayout.pipeline import plans, stages, variants, verdicts
 from autolayout.pipeline.records import (
     Contender,
     ModeResult,
@@ -71,7 +71,7 @@ def replay_quickly(traced: Traced, progress: Progress) -> ModeResult | None:
         return None
     workload, sample_size_only = traced.workload, traced.saved.sample_size_only
     surveys = {planned: _untried_survey(planned) for planned in traced.programs}
-    plan = stages.make_plan(stages.DEFAULTS, True, surveys)
+    plan = plans.make_plan(plans.DEFAULTS, True, surveys)
     if not any(changes_of(plan)):
         return None
     progress.stage(f"verifying {workload.mode}")
@@ -86,7 +86,7 @@ def replay_quickly(traced: Traced, progress: Progress) -> ModeResult | None:
         costs = ConversionCosts(workload.device, workload.training)
         installed = variants_of(plan) + variants.part_variants(plan, costs)
     surveyed = Surveyed(traced, Profile(verdicts.NOT_PROFILED), surveys)
-    winner = Contender(stages.DEFAULTS, plan, verdict, is_default=True)
+    winner = Contender(plans.DEFAULTS, plan, verdict, is_default=True)
     raced = Raced(Verified(surveyed, plan, (winner,), sought_second=False), winner)
     reason = verdicts.reason(raced, True, sample_size_only, ())
     return ModeResult(surveyed, reason, plan, True, sample_size_only, tuple(installed), raced, parts_passed=True)

@@ -22,23 +22,20 @@ from autolayout.measure.progress import Progress
 from autolayout.measure.survey import Job, survey
 from autolayout.pipeline import variants, verdicts
 from autolayout.pipeline.arguments import Settings
-from autolayout.pipeline.constraints import narrowed
+from autolayout.pipeline.plans import DEFAULTS, DEFAULTS_EDGE, EVERYWHERE, MEASURED, is_worth_racing, make_plan
 from autolayout.pipeline.records import (
     Contender,
     ModeResult,
-    Plan,
     PlannedProgram,
     Raced,
     Request,
     Surveyed,
-    Surveys,
     Traced,
     Verified,
     changes_of,
     variants_of,
 )
 from autolayout.pipeline.repair import Check, Repaired, repaired
-from autolayout.plan.decide import decide
 from autolayout.profiling.records import Profile
 from autolayout.rewrite.variant import Variant
 from autolayout.sandbox.process import seed
@@ -48,12 +45,8 @@ from autolayout.verify.check import Checker
 from autolayout.verify.race import Retired, heats, race
 
 logger = logging.getLogger(__name__)
-# The plans. Layers timed alone can mislead, above all those that are later joined into one call, so the measured plan
-# has two rivals: one that converts every convolution, and one that also takes every default implementation.
-MEASURED, EVERYWHERE, DEFAULTS = "measured", "all-converted", "all-defaults"
 # Of a call's budget. The rest is for the races, whose fewest rounds often run over.
 _SURVEY_SHARE, _HEATS_SHARE, _FINAL_SHARE, _SECOND_SHARE = 0.4, 0.15, 0.25, 0.1
-_DEFAULTS_EDGE = 1.02  # another plan must be this much faster to displace the defaults, which suit every size
 _CACHES_OVER_WEIGHTS, _SMALL_CACHES = 3, 400 << 20  # how much memory the plans in one heat may hold
 
 
@@ -121,18 +114,6 @@ def survey_layers(traced: Traced, settings: Settings, progress: Progress, export
     return Surveyed(traced, before, dict(zip(traced.programs, surveys, strict=True)))
 
 
-def make_plan(name: str, replayed: bool, surveys: Surveys) -> Plan:
-    """Return the ``MEASURED``, ``EVERYWHERE`` or ``DEFAULTS`` plan, within the choices that are already made."""
-    plan = {}
-    for planned, found in surveys.items():
-        layers, values = found.options, found.values
-        if name == DEFAULTS:
-            layers, values = found.untimed_options, found.untimed_values
-        fixed = {layer: narrowed(layers[layer], choice, replayed) for layer, choice in planned.wanted.items()}
-        plan[planned] = decide({**layers, **fixed}, values, force=name != MEASURED)
-    return plan
-
-
 def verify(surveyed: Surveyed, checker: Checker, check: Check, progress: Progress) -> Verified:
     """Make the plans, repair each until it gives the original's results, and return those that do.
 
@@ -146,9 +127,11 @@ def verify(surveyed: Surveyed, checker: Checker, check: Check, progress: Progres
     progress.stage(f"verifying {traced.workload.mode}")
     outcomes: dict[str, Repaired] = {}
     for name in (DEFAULTS,) if traced.budget_s is None else (MEASURED, EVERYWHERE, DEFAULTS):
-        planner = functools.partial(make_plan, name, replayed)
-        if changes_of(planner(surveys)) not in [changes_of(known.plan) for known in outcomes.values()]:
-            outcomes[name] = repaired(check, surveys, planner)
+        plan = make_plan(name, replayed, surveys)
+        if changes_of(plan) in [changes_of(known.plan) for known in outcomes.values()]:
+            continue
+        if name == DEFAULTS or is_worth_racing(make_plan(DEFAULTS, replayed, surveys), plan, surveys):
+            outcomes[name] = repaired(check, surveys, functools.partial(make_plan, name, replayed))
             surveys = outcomes[name].surveys
     defaults = changes_of(make_plan(DEFAULTS, replayed, surveys))
     contenders = [
@@ -182,7 +165,7 @@ def _ranking(verified: Verified, seconds: float) -> tuple[list[Contender], dict[
     logger.info("the plans' relative speeds are %s", found.speeds)
 
     def score(contender: Contender) -> float:
-        return found.speeds[contender.name] * (_DEFAULTS_EDGE if contender.is_default else 1)
+        return found.speeds[contender.name] * (DEFAULTS_EDGE if contender.is_default else 1)
 
     return sorted((c for c in contenders if c.name in found.speeds), key=score, reverse=True), found.failures
 

@@ -10,6 +10,7 @@ import networkx as nx
 from autolayout.plan.records import (
     AS_WRITTEN,
     CHANNELS_LAST,
+    LAYOUTS,
     ORIGINAL,
     TORCH,
     Candidate,
@@ -108,6 +109,29 @@ def decide(layers: Mapping[str, Candidates], values: Sequence[Value], force: boo
             _reason(layers[name], original, converted, name in in_regions),
         )
     return decisions
+
+
+def time_of(layer: Candidates, choice: Choice) -> float | None:
+    """Return the measured time of one of a layer's choices, or None if it was not timed."""
+    return next((candidate.time_us for candidate in layer.candidates if candidate.choice == choice), None)
+
+
+def with_times(decisions: Decisions, layers: Mapping[str, Candidates]) -> Decisions:
+    """Return the decisions of a plan that was made without times, with the times that were taken and fitting reasons."""
+    explained = {}
+    for name, decision in decisions.items():
+        layer, in_region = layers[name], decision.choice.layout == CHANNELS_LAST
+        best = {layout: _best(layer, layout) for layout in LAYOUTS}
+        best[decision.choice.layout] = Candidate(decision.choice, time_of(layer, decision.choice))
+        original, converted = best[ORIGINAL], best[CHANNELS_LAST]
+        original_us, converted_us = (found.time_us if found else None for found in (original, converted))
+        if original_us is not None and converted_us is not None:
+            times = f"{converted_us:,.0f} µs in channels_last against {original_us:,.0f} µs"
+            reason = f"{times} when timed alone. No plan was clearly faster than every layer's default."
+        else:
+            reason = _reason(layer, original, converted, in_region)
+        explained[name] = Decision(decision.choice, original_us, converted_us, reason)
+    return explained
 
 
 def legalize(wanted: Choices, values: Sequence[Value]) -> Choices:

@@ -17,10 +17,12 @@ GLOBAL, CELL, IMPORT, ATTRIBUTE, ITEM = "global", "cell", "import", "attribute",
 CODE = "code"  # a function ran, and maybe loaded a chain
 ENVIRONMENT = "environment"  # an environment variable was looked up
 WHOLE = "whole"  # every attribute of a class's instances was read, as vars() does
-FEATURE = "feature"  # one of the three below
+FEATURE = "feature"  # one of those below
 
 EVERY_CLASS = "*"
 COMPARES_IDENTITY = "compares identity"
+COMPARES_OBJECTS = "compares two objects that are not constants"
+MAKES_TEXT = "turns objects into text"
 ASKS_TENSORS = "asks tensors for Python attributes"
 CALLS_ITSELF = "calls its own module"
 

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from autolayout import private
+from autolayout.runtime import stamps
 
 
 def _holds_values(value: object) -> bool:
@@ -99,6 +100,10 @@ class Sources:
 
 
 def _unchanged(tables: list[dict]) -> Callable[[], bool]:
+    if stamps.is_supported():
+        read = stamps.stamp_reader(tables)
+        stamp = read()
+        return lambda: read() == stamp
     version = private.dict_version
     if version is not None:
         versions = list(map(version, tables))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from autolayout import private
+from autolayout.runtime.stamps import stamp_reader
 
 _COMPARED_BY_VALUE = (int, float, str, bytes, torch.dtype, torch.device)
 
@@ -59,6 +60,8 @@ class Trail:
         self._values: list[Any] = []
         self._probes: list[tuple[Callable[[], Sequence[Any]], Sequence[Any]]] = []
         self._tensors_unchanged: Callable[[], bool] | None = None
+        self._read_stamp: Callable[[], object] = object
+        self._stamp: object = None  # of the tables and the classes, when they were last found to hold
 
     def table(self, table: dict, keys: Set[Any] | None = None) -> None:
         """Watch a dict: all of it, or only the entries under ``keys``, whether they exist or not."""
@@ -113,18 +116,19 @@ class Trail:
     def close(self) -> None:
         """Note the tensors' metadata. Call it once, before ``holds``."""
         self._tensors_unchanged = private.metadata_check(self.tensors)
+        self._read_stamp = stamp_reader([*self.tables, *self._empties], self._objects)
 
     def holds(self) -> bool:
         """Return whether every watched place holds what it did."""
         assert self._tensors_unchanged is not None
-        versions = list(map(version_of, self.tables))
-        if versions != self.versions and not self._forgive(versions):
-            return False
+        stamp = self._read_stamp()  # first, so that a write during the comparison shows at the next call
+        if stamp != self._stamp:
+            if not self._tables_and_classes_hold():
+                return False
+            self._stamp = stamp
         try:
             return (
-                not any(self._empties)
-                and list(map(type, self._objects)) == self._types
-                and all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
+                all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
                 and list(map(len, self._sequences)) == self._lengths
                 and all(map(operator.is_, chain.from_iterable(self._sequences), self._items))
                 and all(_same_items(read(), values) for read, values in self._probes)
@@ -132,6 +136,12 @@ class Trail:
             )
         except (ValueError, RuntimeError):  # a cell was emptied, or another thread resized a container just now
             return False
+
+    def _tables_and_classes_hold(self) -> bool:
+        versions = list(map(version_of, self.tables))
+        if versions != self.versions and not self._forgive(versions):
+            return False
+        return not any(self._empties) and list(map(type, self._objects)) == self._types
 
     def _forgive(self, versions: list[object]) -> bool:
         """Accept the new versions if only entries that nobody read were written, as a script's globals always are."""

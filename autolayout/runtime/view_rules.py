@@ -23,6 +23,7 @@ import numpy as np
 
 from autolayout.runtime import purity
 from autolayout.runtime.chains import MISSING, NOT_STATE, resolve
+from autolayout.runtime.classes import is_generated
 from autolayout.runtime.reads import GLOBAL, digests_within
 from autolayout.runtime.state import is_installed, is_library
 from autolayout.runtime.view import View, atom_text, class_name, is_python_class, is_special, namespace_of
@@ -34,6 +35,12 @@ MAX_ITEMS = 2048  # of one container
 MAX_BYTES = 1 << 16  # of one array, which is compared on every call
 
 
+def _watched_attributes(viewer: Viewer, owner: Any, *names: str) -> dict[str, Any]:
+    """Return some attributes that lie outside the owner's ``__dict__``, and watch those that the code loaded."""
+    loaded = viewer.reads.names
+    return {name: viewer.trail.attribute(owner, name) if name in loaded else getattr(owner, name) for name in names}
+
+
 def _class(viewer: Viewer, kind: type, view: View) -> None:
     view.label, view.unique = f"the class {class_name(kind)}", True
     if not is_python_class(kind):
@@ -42,6 +49,8 @@ def _class(viewer: Viewer, kind: type, view: View) -> None:
         return
     viewer.trail.table(namespace_of(kind))
     view.named = dict(namespace_of(kind))
+    if not is_generated(kind):
+        view.named |= _watched_attributes(viewer, kind, "__name__", "__qualname__")
     view.whole = viewer.is_whole(kind) and not is_library(kind.__module__)
     for name in sorted(filter(is_special, view.named)):  # Python calls these without loading their names
         if type(view.named[name]) in (types.FunctionType, classmethod, staticmethod, functools.partialmethod):
@@ -55,7 +64,7 @@ def _function(viewer: Viewer, function: types.FunctionType, view: View) -> None:
     view.unique = view.selective = True
     view.label = "a function that was not traced"  # so which one it is makes no difference
     names = viewer.reads.names
-    view.named = {name: getattr(function, name) for name in ("__name__", "__qualname__", "__code__")}
+    view.named = _watched_attributes(viewer, function, "__name__", "__qualname__", "__doc__", "__code__")
     view.named |= function.__dict__
     view.codes = digests_within(function.__code__)
     if not is_library(function.__globals__.get("__name__")):

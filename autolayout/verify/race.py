@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 ORIGINAL_MODEL, ONE_LINER, PLAN = "original", "one_liner", "autolayout"
 _FEWEST, _USUAL, _MOST = 6, 12, 60  # rounds of the final; six pairs are the fewest that give a 95% interval
 _FEWEST_IN_HEAT, _MOST_IN_HEAT = 4, 16
-_CALLS_TO_ADAPT = 3  # kernels pack their weights for a new size only once it has come back
+_CALLS_TO_ADAPT = 3  # in inference, some kernels pack their weights for a new size only once it has come back
 _PRECISE = 1.06  # the interval's high end over its low end
 _MARGIN, _LIKELY = 1.01, 1.02
 _CLEARLY_SLOWER, _GUARDS_US = 0.93, 100.0
@@ -253,7 +253,7 @@ def race(
     """
     track, start = _Track(workload), clock.now()
     track.enter(ORIGINAL_MODEL, workload.copy)
-    track.enter(PLAN, lambda: plan, _CALLS_TO_ADAPT if second else 1)
+    track.enter(PLAN, lambda: plan, _CALLS_TO_ADAPT if second and not workload.training else 1)
     if one_liner_error is None:
         track.enter(ONE_LINER, lambda: apply_channels_last(workload.copy()))
     for rounds in range(1, _MOST + 1):

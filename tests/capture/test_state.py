@@ -109,6 +109,13 @@ WATCHED = {
     "environment": ("", "int(os.getenv('AUTOLAYOUT_TEST', 1))", "os.environ['AUTOLAYOUT_TEST'] = '3'"),
     "in environment": ("", "3 if 'AUTOLAYOUT_TEST' in os.environ else 1", "os.environ['AUTOLAYOUT_TEST'] = ''"),
     "context variable": ("V = contextvars.ContextVar('V', default=1)", "V.get()", "V.set(3)"),
+    "field of a template": ("c = Box(g=1)", "int('{0.g}'.format(c))", "c.g = 3"),
+    "text of a namespace": ("c = types.SimpleNamespace(g=1)", "int(repr(c)[-2])", "c.g = 3"),
+    "namespace in an f-string": ("c = types.SimpleNamespace(g=1)", "int(f'{c}'[-2])", "c.g = 3"),
+    "equal namespaces": ("c, d = (types.SimpleNamespace(g=1) for _ in 'cd')", "1 if c == d else 3", "c.g = 3"),
+    "name of a class": ("class C: pass", "len(C.__name__)", "C.__name__ = 'abc'"),
+    "name of a function": ("def f(): pass", "len(f.__name__)", "f.__name__ = 'abc'"),
+    "docstring": ("def f(): '1'", "int(f.__doc__)", "f.__doc__ = '3'"),
     "in a long function": (
         "G = 1\ndef f():\n if not f: " + "; ".join(f"v{n}" for n in range(300)) + "\n return G",
         "f()",

@@ -100,6 +100,14 @@ def test_the_defaults_win_although_their_layers_lose_alone(timer, monkeypatch, s
     assert autolayout.report_of(fast).speedup["vs_original"]["median"] == pytest.approx(2.5)
 
 
+def test_when_the_defaults_win_the_report_keeps_the_times_of_their_layers(timer):
+    timer.offer("quick_alone", lambda x: 70.0, alone=1.0, default=False)
+    timer.offer("quick_together", lambda x: 40.0, alone=60.0)
+    (layer,) = [row for row in plan_of(optimized(budget=5))["layers"] if row["implementation"] == "quick_together"]
+    assert layer["cost_us"] == {"original": 100_000, "channels_last": 60_000}
+    assert layer["reason"].startswith("60,000 µs in channels_last against 100,000 µs when timed alone.")
+
+
 def test_a_wrong_rival_is_never_raced(timer, register):
     def build(site):
         def kernel(x):

@@ -233,6 +233,14 @@ def test_pooling(data, sizes, extent, run):
         assert_like(got, want)
 
 
+@examples(100)
+@given(st.tuples(st.integers(1, 3), channels), extents, st.sampled_from([0, 1, 2]), st.booleans(), runs)
+def test_reductions_over_the_spatial_axes(sizes, extent, reduction, keepdim, run):
+    x, axes = images(run, *sizes, *extent), list(range(2, 2 + len(extent)))
+    want = (torch.mean, torch.amax, torch.linalg.vector_norm)[reduction](x.double(), dim=axes, keepdim=keepdim)
+    assert_like(natively(lambda b, x: pools._reduce(reduction, b, b.operand(x), axes, keepdim), x), want)
+
+
 @examples(150)
 @given(
     st.data(),

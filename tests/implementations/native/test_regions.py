@@ -46,6 +46,12 @@ def dense_block(self, a, b):
 
 
 BETWEEN = {
+    "spatial_maximum": (lambda m, a, b: a * b.amax((2, 3), keepdim=True), 18),
+    "spatial_norm": (lambda m, a, b: a * b.norm(p=2, dim=(2, 3), keepdim=True), 18),
+    "spatial_norm_with_channels_last": (
+        lambda m, a, b: a * torch.linalg.vector_norm(b.permute(0, 2, 3, 1), 2, (1, 2), True).permute(0, 3, 1, 2),
+        18,
+    ),
     "squeeze_excite": (lambda m, a, b: a * m.gate(F.adaptive_avg_pool2d(b, 1)).sigmoid(), 18),
     "gate_by_linear": (lambda m, a, b: a * m.linear(b.mean((2, 3))).sigmoid()[:, :, None, None], 18),
     "dense_block": (dense_block, 72),

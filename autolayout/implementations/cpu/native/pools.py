@@ -1,10 +1,11 @@
-"""Native pooling: max, average, adaptive, and a mean over the spatial axes."""
+"""Native pooling: max, average, adaptive, and reductions over the spatial axes."""
 
 from __future__ import annotations
 
 import functools
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
@@ -15,10 +16,21 @@ from autolayout.implementations.cpu.native.builder import Builder, Launch, Load
 from autolayout.implementations.cpu.native.values import Declined, Value, in_3d, new_value
 from autolayout.layers.implementation import Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
+from autolayout.layers.site import Site
 from autolayout.layers.view import GraphView
 
 _POOL = struct.Struct("6q 3q Q")
+_AVERAGE, _MAXIMUM, _LENGTH = range(3)  # the reductions of csrc/pool.c
 Windows = tuple[tuple[int, int, int], ...]  # along one axis: where each begins and ends, and what it divides by
+
+
+@dataclass(frozen=True)
+class _Length:
+    """A Euclidean norm over all spatial axes. ``last`` says that the channels come after those."""
+
+    axes: list[int]
+    keepdim: bool
+    last: bool
 
 
 @functools.lru_cache(maxsize=1024)
@@ -41,16 +53,16 @@ def _adaptive(size: int, count: int) -> Windows:
     return tuple((begin, end, end - begin) for begin, end in edges)
 
 
-def _pool(builder: Builder, x: Value, axes: list[Windows], is_max: bool) -> Value:
-    out = new_value(x.shape[0], x.shape[1], tuple(map(len, axes)))
+def _pool(builder: Builder, x: Value, axes: list[Windows], reduction: int) -> Value:
+    out = new_value(x.shape[0], x.block.channels, tuple(map(len, axes)), x.last)
     windows = [(0, 1, 1)] * (3 - len(axes)) + [window for axis in axes for window in axis]
     table = builder.table(windows)
-    size, extent, channels = in_3d(x.extent), in_3d(out.extent), x.shape[1]
+    size, extent, channels = in_3d(x.extent), in_3d(out.extent), x.block.channels
 
     def arguments(load: Load) -> tuple[str, bytes]:
         rows, groups = load.images * extent[0] * extent[1], max(1, channels // (4 * library.lanes()))
         parts = min(groups, -(-load.threads // rows))
-        return "al_pool", _POOL.pack(*size, *extent, channels, is_max, parts, table)
+        return "al_pool", _POOL.pack(*size, *extent, channels, reduction, parts, table)
 
     builder.launches.append(Launch((out.block, x.block), arguments))
     return out
@@ -64,14 +76,14 @@ def _numbers(x: Value, rank: int, value: Any) -> tuple[int, ...]:
 
 
 def _slide(
-    builder: Builder, x: Value, rank: int, settings: tuple, ceil_mode: bool, counts_padding: bool, is_max: bool
+    builder: Builder, x: Value, rank: int, settings: tuple, ceil_mode: bool, counts_padding: bool, reduction: int
 ) -> Value:
     kernel, stride, padding = settings
     kernel, stride, padding = (_numbers(x, rank, value) for value in (kernel, stride or kernel, padding))
     if rank == 3 and any(size < taps for size, taps in zip(x.extent, kernel, strict=True)):
         raise Declined("torch may refuse a volume that is smaller than the kernel")
     axes = zip(x.extent, kernel, stride, padding, strict=True)
-    return _pool(builder, x, [_sliding(*axis, bool(ceil_mode), bool(counts_padding)) for axis in axes], is_max)
+    return _pool(builder, x, [_sliding(*axis, bool(ceil_mode), bool(counts_padding)) for axis in axes], reduction)
 
 
 def _max_pool(
@@ -87,7 +99,7 @@ def _max_pool(
 ) -> Value:
     if set(_numbers(x, rank, dilation)) != {1} or return_indices:
         raise Declined("it is dilated, or returns indices")
-    return _slide(builder, x, rank, (kernel_size, stride, padding), ceil_mode, False, is_max=True)
+    return _slide(builder, x, rank, (kernel_size, stride, padding), ceil_mode, False, reduction=_MAXIMUM)
 
 
 def _avg_pool(
@@ -103,11 +115,11 @@ def _avg_pool(
 ) -> Value:
     if divisor_override is not None:
         raise Declined("it has its own divisor")
-    return _slide(builder, x, rank, (kernel_size, stride, padding), ceil_mode, count_include_pad, is_max=False)
+    return _slide(builder, x, rank, (kernel_size, stride, padding), ceil_mode, count_include_pad, reduction=_AVERAGE)
 
 
 def _adaptive_pool(
-    rank: int, is_max: bool, builder: Builder, x: Value, output_size: Any, return_indices: bool = False
+    rank: int, reduction: int, builder: Builder, x: Value, output_size: Any, return_indices: bool = False
 ) -> Value:
     if isinstance(output_size, (list, tuple)) and len(output_size) != rank:
         raise Declined("torch refuses it")
@@ -117,37 +129,76 @@ def _adaptive_pool(
     counts = _numbers(x, rank, wanted)
     if return_indices:
         raise Declined("it returns indices")
-    return _pool(builder, x, [_adaptive(size, count) for size, count in zip(x.extent, counts, strict=True)], is_max)
+    return _pool(builder, x, [_adaptive(size, count) for size, count in zip(x.extent, counts, strict=True)], reduction)
 
 
-def _mean(builder: Builder, x: Value, dim: Any, keepdim: bool = False) -> Value:
-    rank = len(x.shape)
-    reduced = {axis % rank for axis in values_in(dim)}
-    axes = [_adaptive(size, 1 if axis in reduced else size) for axis, size in enumerate(x.extent, 2)]
-    out = _pool(builder, x, axes, is_max=False)
+def _reduce(reduction: int, builder: Builder, x: Value, dim: Any, keepdim: bool = False) -> Value:
+    first = 1 if x.last else 2  # the first spatial axis
+    reduced = {axis % len(x.shape) for axis in values_in(dim)}
+    axes = [_adaptive(size, 1 if axis in reduced else size) for axis, size in enumerate(x.extent, first)]
+    out = _pool(builder, x, axes, reduction)
     if keepdim:
         return out
-    return Value(out.block, tuple(size for axis, size in enumerate(out.shape) if axis not in reduced))
+    return Value(out.block, tuple(size for axis, size in enumerate(out.shape) if axis not in reduced), x.last)
 
 
-_PLANNERS: dict[str, Callable[..., Value]] = {"mean": _mean}
+def _is_euclidean(node: fx.Node) -> bool:
+    order = argument(node, 1, "p" if kind(node) == "norm" else "ord", 2)
+    return order in (2, "fro") and node.kwargs.get("dtype") is None and node.kwargs.get("out") is None
+
+
+def _find_length(graph: GraphView, node: fx.Node) -> Match | None:
+    """Match the Euclidean norm of each channel, as ConvNeXt V2 takes it. The channels may also be the last axis."""
+    x: Any = argument(node, 0, "input")
+    facts, axes = fact(x), list(values_in(argument(node, 2, "dim")))
+    if graph.training or not facts or node.all_input_nodes != [x] or len(node.args) > 4 or node in graph.barriers:
+        return None
+    if graph.is_fixed(x) or not _is_euclidean(node) or any(type(axis) is not int for axis in axes):
+        return None
+    rank, last = len(facts.shape), x not in graph.images
+    spatial = list(range(1, rank - 1) if last else range(2, rank))
+    if not spatial or sorted(axis % rank for axis in axes) != spatial:
+        return None
+    return Match((node,), node, detail=_Length(spatial, bool(argument(node, 3, "keepdim", False)), last))
+
+
+_PLANNERS: dict[str, Callable[..., Value]] = {
+    "mean": functools.partial(_reduce, _AVERAGE),
+    "amax": functools.partial(_reduce, _MAXIMUM),
+}
 for _rank in (2, 3):
     _PLANNERS[f"max_pool{_rank}d"] = functools.partial(_max_pool, _rank)
     _PLANNERS[f"avg_pool{_rank}d"] = functools.partial(_avg_pool, _rank)
-    _PLANNERS[f"adaptive_avg_pool{_rank}d"] = functools.partial(_adaptive_pool, _rank, False)
-    _PLANNERS[f"adaptive_max_pool{_rank}d"] = functools.partial(_adaptive_pool, _rank, True)
+    _PLANNERS[f"adaptive_avg_pool{_rank}d"] = functools.partial(_adaptive_pool, _rank, _AVERAGE)
+    _PLANNERS[f"adaptive_max_pool{_rank}d"] = functools.partial(_adaptive_pool, _rank, _MAXIMUM)
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:
+    if kind(node) in ("norm", "linalg_vector_norm"):
+        return _find_length(graph, node)
     match = layer.find_operator(_PLANNERS, graph, node)
-    if match is None or kind(node) != "mean":
+    if match is None or kind(node) not in ("mean", "amax"):
         return match
     x, axes = fact(node.args[0]), values_in(argument(node, 1, "dim"))
     is_spatial = x and axes and all(type(axis) is int and axis % len(x.shape) >= 2 for axis in axes)
     return match if is_spatial else None
 
 
+def _build(site: Site) -> layer.NativeLayer:
+    length = site.detail
+    if not isinstance(length, _Length):
+        return layer.build_operator(site)
+
+    def plan(builder: Builder, weights: None, given: Any) -> Value:
+        x = builder.operand(given, length.last)
+        if len(x.extent) != len(length.axes):
+            raise Declined("it has another rank than the sample's")
+        return _reduce(_LENGTH, builder, x, length.axes, length.keepdim)
+
+    return layer.NativeLayer(site, plan)
+
+
 def add_entries() -> None:
     """Register this file's implementation."""
-    pattern = Pattern("pooling, or a mean over spatial axes", _find)
-    layer.add("native_pool", pattern, layer.build_operator, "Pools inside a native region.")
+    pattern = Pattern("pooling, or a mean, maximum or norm over spatial axes", _find)
+    layer.add("native_pool", pattern, _build, "Pools inside a native region.")

@@ -1,10 +1,13 @@
-// Max and average pooling over windows that Python lists for each axis, so adaptive and global pooling are covered too.
+// The maximum, average or Euclidean length of windows that Python lists for each axis. That covers adaptive and global
+// pooling too, and reductions over the spatial axes.
 //
 // Contract: no window is empty, and each lies inside the input. A NaN in a window gives NaN.
 #include "call.h"
 
 #define GROUP 4      // vectors of channels that are pooled side by side
 #define LONGEST 256  // pixels that are added up before the sum joins the total, which keeps rounding small
+
+enum { AVERAGE, MAXIMUM, LENGTH };
 
 typedef struct {
   i64 begin, end;
@@ -13,25 +16,25 @@ typedef struct {
 
 typedef struct {
   Extent in, out;
-  i64 channels, is_max;
+  i64 channels, reduction;
   i64 parts;              // a task takes one row of outputs, and one of `parts` shares of the channels
   const Window *windows;  // those of the depth, then the height, then the width
 } Pool;
 
-INLINE void pool_vectors(const int is_max, i64 lanes, const Pool *p, const float *in, i64 pitch, Window z, Window y,
+INLINE void pool_vectors(const int reduction, i64 lanes, const Pool *p, const float *in, i64 pitch, Window z, Window y,
                          Window x, i64 first, float *out) {
   i64 c[GROUP];
   vec total[GROUP];
   mask nan[GROUP];
   UNROLL for (int v = 0; v < GROUP; v++) {
     c[v] = vector_start(first + v, p->channels);
-    total[v] = splat(is_max ? -__builtin_inff() : 0.0f);
+    total[v] = splat(reduction == MAXIMUM ? -__builtin_inff() : 0.0f);
     nan[v] = (mask){0};
   }
   for (i64 k = z.begin; k < z.end; k++) {
     for (i64 i = y.begin; i < y.end; i++) {
       const float *row = in + (k * p->in.height + i) * p->in.width * pitch;
-      if (is_max) {
+      if (reduction == MAXIMUM) {
         for (i64 j = x.begin; j < x.end; j++) {
           UNROLL for (int v = 0; v < GROUP; v++) {
             vec value = in_register(load_first(row + j * pitch + c[v], lanes));
@@ -44,7 +47,10 @@ INLINE void pool_vectors(const int is_max, i64 lanes, const Pool *p, const float
       for (i64 start = x.begin; start < x.end; start += LONGEST) {
         vec sums[GROUP] = {0};
         for (i64 j = start, end = smaller(x.end, start + LONGEST); j < end; j++) {
-          UNROLL for (int v = 0; v < GROUP; v++) sums[v] += load_first(row + j * pitch + c[v], lanes);
+          UNROLL for (int v = 0; v < GROUP; v++) {
+            vec value = load_first(row + j * pitch + c[v], lanes);
+            sums[v] += reduction == LENGTH ? value * value : value;
+          }
         }
         UNROLL for (int v = 0; v < GROUP; v++) total[v] += sums[v];
       }
@@ -52,7 +58,9 @@ INLINE void pool_vectors(const int is_max, i64 lanes, const Pool *p, const float
   }
   float divisor = (float)(z.divisor * y.divisor * x.divisor);
   UNROLL for (int v = 0; v < GROUP; v++) {
-    vec result = is_max ? choose(nan[v], splat(__builtin_nanf("")), total[v]) : total[v] / divisor;
+    vec result = reduction == AVERAGE ? total[v] / divisor : total[v];
+    if (reduction == MAXIMUM) result = choose(nan[v], splat(__builtin_nanf("")), result);
+    for (int lane = 0; reduction == LENGTH && lane < LANES; lane++) result[lane] = __builtin_sqrtf(result[lane]);
     store_first(out + c[v], result, lanes);
   }
 }
@@ -72,11 +80,12 @@ static void pool_row(const void *context, i64 task, i64 worker) {
     Window x = p->windows[p->out.depth + p->out.height + column];
     float *out = pixel_at(call->out, image, row * p->out.width + column);
     for (i64 first = begin; first < end; first += GROUP) {
-#define POOL(is_max, lanes) pool_vectors(is_max, lanes, p, in, call->in.pitch, z, y, x, first, out)
-      if (p->channels < LANES) {
-        p->is_max ? POOL(1, p->channels) : POOL(0, p->channels);
-      } else {
-        p->is_max ? POOL(1, LANES) : POOL(0, LANES);
+#define POOL_LANES(reduction, lanes) pool_vectors(reduction, lanes, p, in, call->in.pitch, z, y, x, first, out)
+#define POOL(reduction) (p->channels < LANES ? POOL_LANES(reduction, p->channels) : POOL_LANES(reduction, LANES))
+      switch (p->reduction) {
+        case AVERAGE: POOL(AVERAGE); break;
+        case MAXIMUM: POOL(MAXIMUM); break;
+        default: POOL(LENGTH);
       }
     }
   }
