@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -171,6 +173,15 @@ class SSD300(nn.Module):
         return boxes, scores
 
 
+def _from_package(package: str, builder: str, *args: Any, **kwargs: Any) -> Callable[[], nn.Module]:
+    """Return a function that builds another package's model, and imports that package only then."""
+    return lambda: getattr(importlib.import_module(package), builder)(*args, **kwargs)
+
+
+_timm = functools.partial(_from_package, "timm", "create_model")
+_monai = functools.partial(_from_package, "monai.networks.nets")
+_segmentation = functools.partial(_from_package, "segmentation_models_pytorch", encoder_weights=None)
+
 Workload = tuple[Callable[[], nn.Module], tuple[int, ...]]
 CPU: dict[str, Workload] = {
     "resnet50": (models.resnet50, (4, 3, 160, 160)),
@@ -183,6 +194,21 @@ CPU: dict[str, Workload] = {
     "super_resolution": (super_resolution, (2, 3, 96, 96)),
     "image_translation": (image_translation, (1, 3, 128, 128)),
     "r3d_18": (models.video.r3d_18, (1, 3, 8, 64, 64)),
+}
+# Odd channel counts, groups, GroupNorm, mixed kernel sizes, attention and 3-D.
+OTHERS: dict[str, Workload] = {
+    "regnety_008": (_timm("regnety_008"), (4, 3, 160, 160)),
+    "resnext50": (models.resnext50_32x4d, (2, 3, 160, 160)),
+    "mixnet_s": (_timm("mixnet_s"), (4, 3, 160, 160)),
+    "ghostnet_100": (_timm("ghostnet_100"), (4, 3, 160, 160)),
+    "rexnet_100": (_timm("rexnet_100"), (4, 3, 160, 160)),
+    "mobilevit_xs": (_timm("mobilevit_xs"), (2, 3, 192, 192)),
+    "resnet50_gn": (_timm("resnet50_gn"), (2, 3, 160, 160)),
+    "convnextv2_atto": (_timm("convnextv2_atto"), (4, 3, 160, 160)),
+    "smp_unet": (_segmentation("Unet", "resnet18"), (1, 3, 192, 192)),
+    "smp_deeplab": (_segmentation("DeepLabV3Plus", "mobilenet_v2"), (2, 3, 192, 192)),
+    "monai_unet": (_monai("UNet", 3, 1, 2, (16, 32, 64, 128), (2, 2, 2), num_res_units=2), (1, 1, 64, 64, 64)),
+    "monai_segresnet": (_monai("SegResNet", in_channels=1), (1, 1, 48, 48, 48)),
 }
 GPU: dict[str, Workload] = {
     "ssd300": (SSD300, (64, 3, 300, 300)),

@@ -14,6 +14,7 @@ from benchmarks import harness, models
 
 _PEERS = {"inference": ["compile", "compile_frozen", "onnxruntime", "openvino"], "training": []}
 _MOST_ERROR = 1e-2
+_WORKLOADS = {**models.CPU, **models.OTHERS}
 
 
 def floor_seconds(workload: models.Workload, training: bool) -> float:
@@ -67,13 +68,14 @@ def _print_head(*titles: str) -> None:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=_PEERS)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(models.CPU))
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(_WORKLOADS))
+    parser.add_argument("--others", action="store_true", help="run the twelve other models instead of the usual ten")
     parser.add_argument("--peers", nargs="*", choices=_PEERS["inference"], help="default: all in inference, else none")
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--layers", type=int, default=5, help="how many of each workload's costliest layers to list")
     args = parser.parse_args()
-    if unknown := [key for key in args.workloads if key not in models.CPU]:
-        parser.error(f"there is no workload named {unknown[0]!r}; there are {', '.join(models.CPU)}")
+    if unknown := [key for key in args.workloads if key not in _WORKLOADS]:
+        parser.error(f"there is no workload named {unknown[0]!r}; there are {', '.join(_WORKLOADS)}")
     if args.peers is None:
         args.peers = _PEERS[args.mode]
     if args.mode == "training" and set(args.peers) - {"compile"}:
@@ -87,15 +89,15 @@ def main() -> None:
     names, training = ["one_liner", "layout_only", *args.peers, "autolayout"], args.mode == "training"
     _print_head("Workload", *names, "Over the best peer", "Set-up", "Time over floor")
     speedups, leads, distances, layers = [], [], [], []
-    for key in args.workloads or models.CPU:
-        row = harness.race(models.CPU[key], names, training, args.rounds)
+    for key in args.workloads or (models.OTHERS if args.others else models.CPU):
+        row = harness.race(_WORKLOADS[key], names, training, args.rounds)
         ours, peer = row["autolayout"], best_peer(row)
         if not ours.error < _MOST_ERROR:
             raise SystemExit(f"{key}: the output differs from the original's by {ours.error:.2g}")
         assert ours.report is not None
         speedups.append([row[name].speedup for name in names])
         leads.append(harness.paired_speedup(ours.times, row[peer].times))
-        distances.append(ours.seconds / floor_seconds(models.CPU[key], training))
+        distances.append(ours.seconds / floor_seconds(_WORKLOADS[key], training))
         layers += [[key, *cells] for cells in costliest_layers(ours.report, args.layers)]
         cells = [f"{row[name].speedup:.2f}" if row[name].error < _MOST_ERROR else "wrong" for name in names]
         _print_row(key, *cells, f"{leads[-1]:.2f} ({peer})", f"{ours.set_up:.0f} s", f"{distances[-1]:.2f}")

@@ -169,7 +169,11 @@ class Tracer(TorchFunctionMode):
             return node
         if tensor not in self.bound:
             reason = "uses a tensor that is neither an argument, an attribute nor the result of a torch function"
-            self.block(reason, "Register it as a buffer, or pass it in.")
+            suggestion = "Register it as a buffer, or pass it in."
+            if isinstance(tensor, nn.Parameter):
+                reason = "uses a parameter that belongs to none of its submodules"
+                suggestion = "Optimize the module that owns the parameter, or make that module a submodule."
+            self.block(reason, suggestion)
             self.bound[tensor] = self.outside(tensor)
         return self.bound[tensor]
 

@@ -20,8 +20,12 @@ from autolayout.runtime.weights import Derived, WeightCache
 
 
 def _look_up(module: Any, owners: list[str], name: str) -> Any:
-    for owner in owners:  # several times as fast as Module.__getattr__, which matters on every step of training
+    """Read an attribute through the modules' tables. Module.__getattr__ is slow enough to show in a training step."""
+    for owner in owners:
         module = module._modules[owner]
+    for table in (module._parameters, module._buffers):
+        if name in table:
+            return table[name]
     return getattr(module, name)
 
 

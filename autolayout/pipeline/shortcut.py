@@ -13,7 +13,7 @@ from autolayout.layers.rules import kind
 from autolayout.measure.conversions import ConversionCosts
 from autolayout.measure.progress import Progress
 from autolayout.measure.survey import Survey
-from autolayout.pipeline import plans, stages, variants, verdicts
+from autolayout.pipeline import plans, variants, verdicts
 from autolayout.pipeline.records import (
     Contender,
     ModeResult,

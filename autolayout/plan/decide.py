@@ -117,7 +117,7 @@ def time_of(layer: Candidates, choice: Choice) -> float | None:
 
 
 def with_times(decisions: Decisions, layers: Mapping[str, Candidates]) -> Decisions:
-    """Return the decisions of a plan that was made without times, with the times that were taken and fitting reasons."""
+    """Add the measured times, and reasons that quote them, to a plan that was made without looking at them."""
     explained = {}
     for name, decision in decisions.items():
         layer, in_region = layers[name], decision.choice.layout == CHANNELS_LAST

@@ -25,7 +25,7 @@ def _reader(tables: Sequence[dict], objects: Sequence[object]) -> Callable[[], b
     positions = (np.sort(addresses) - start) // _WORD
     # Only the words at ``positions`` may be read: the rest of this span need not even be mapped. So the array is kept
     # in a closure, where nothing will print or copy it.
-    span = np.frombuffer((ctypes.c_uint64 * (int(positions[-1]) + 1)).from_address(start), np.uint64)
+    span = np.ctypeslib.as_array((ctypes.c_uint64 * (int(positions[-1]) + 1)).from_address(start))
 
     def read(kept: object = kept) -> bytes:  # the default keeps the objects alive
         return span.take(positions).tobytes()

@@ -202,3 +202,10 @@ def test_a_bug_in_capture_is_neither_hidden_nor_blamed_on_the_model(monkeypatch)
         fast = forced(model, image())
     (entry,) = autolayout.report_of(fast).structure["untraced"]
     assert "autolayout's own code raised TypeError" in entry["reason"]
+
+
+def test_a_module_that_is_no_submodule_is_named_as_the_cause():
+    held = [nn.Conv2d(2, 2, 1)]
+    _, capture = captured(Middle(lambda h: held[0](h)).eval(), sample())
+    assert capture.untraced[0].reason == "uses a parameter that belongs to none of its submodules"
+    assert (capture.convolutions_in_graph, capture.convolutions) == (2, 3)

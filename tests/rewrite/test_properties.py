@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from autolayout.pipeline import stages
+from autolayout.pipeline import plans
 from autolayout.plan.decide import decide
 from autolayout.plan.records import Candidate, Candidates
 from autolayout.verify.check import Checker
@@ -87,7 +87,7 @@ def test_random_networks_under_random_plans(steps, training, seed):
     except RuntimeError:  # the network overwrites what its own backward needs
         model.eval(), twin.eval()
     # Verification is off: the rewrite has to be right by construction.
-    with mock.patch.object(stages, "decide", at_random(seed)), mock.patch.object(Checker, "problem", return_value=None):
+    with mock.patch.object(plans, "decide", at_random(seed)), mock.patch.object(Checker, "problem", return_value=None):
         fast = forced(model, image(size=6))
     for x in (image(size=6), image(1, size=5)):
         assert_same(fast, twin, x, tolerance=1e-3)

@@ -84,6 +84,8 @@ def backward(activation: Activation, x: Any, grad: torch.Tensor, sums: bool) -> 
     """
     shape = grad.shape
     grad, pitch = calls.pixels_of(grad)
+    if not (activation.kind or sums):
+        return grad, None
     call = _Activate(grad.numel() // shape[1], shape[1], activation, None, address(grad), pitch)
     result, total = grad, None
     if activation.kind:
@@ -92,8 +94,7 @@ def backward(activation: Activation, x: Any, grad: torch.Tensor, sums: bool) -> 
     if sums:
         total = calls.empty(shape[1])
         call.sums = total.data_ptr()
-    if activation.kind or sums:
-        calls.run("al_train_activation", call)
+    calls.run("al_train_activation", call)
     return result, total
 
 
