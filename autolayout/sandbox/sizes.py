@@ -21,8 +21,13 @@ _SMALLEST_SIDE = 5  # a shorter axis may hold channels or coordinates
 _GRIDS = (32, 8, 2, 1)  # models with skip connections take multiples of their total stride only
 
 
-def _side_scale(side: int) -> Fraction:
-    """Return what to multiply a side by: about 0.7 where that leaves enough, and otherwise more than 1."""
+def _side_scale(side: int, halve: bool) -> Fraction:
+    """Return what to multiply a side by: about 0.7 where that leaves enough, and otherwise more than 1.
+
+    A side of 32 has no smaller multiple of 32, so it doubles unless ``halve`` is set.
+    """
+    if halve and side == _GRIDS[0]:
+        return Fraction(1, 2)
     grid = next(grid for grid in _GRIDS if side % grid == 0)
     smaller = round(0.7 * side / grid) * grid
     if _SMALLEST_SIDE <= smaller < side:
@@ -58,11 +63,16 @@ def _resizable(sample: Sample) -> list[torch.Tensor]:
     return [tensor for tensor in plain if tensor.dim() and tensor.numel() and not tensor.is_quantized]
 
 
-def resized(sample: Sample) -> Iterator[Sample]:
+def resized(sample: Sample, may_halve: bool = False) -> Iterator[Sample]:
     """Yield copies of a sample at other sizes, for the model to accept or reject.
 
     First both the batch and the resolution differ, then each alone. The image is taken to be the largest tensor of the
     highest rank. Other tensors of that rank are scaled along with it, and so is every first axis as long as its batch.
+
+    Args:
+        sample: The call's arguments.
+        may_halve: Whether to try a side of 32 at 16 before trying it at 64. A diffusion model's latent often has that
+            side, and doubling it would make the second size cost several times as much as the sample.
     """
     tensors = _resizable(sample)
     if not tensors:
@@ -70,8 +80,10 @@ def resized(sample: Sample) -> Iterator[Sample]:
     image = max(tensors, key=lambda tensor: (tensor.dim(), tensor.numel()))
     batch, other_batch = image.shape[0], _other_batch(image.shape[0], tensors)
     sides = [axis for axis in range(2, image.dim())[-2:] if image.shape[axis] >= _SMALLEST_SIDE]
-    changes = [(other_batch, sides), (batch, sides), (other_batch, [])] if sides else [(other_batch, [])]
-    for new_batch, axes in changes:
+    changes = [(other_batch, sides, False), (batch, sides, False)] if sides else []
+    if may_halve and any(image.shape[axis] == _GRIDS[0] for axis in sides):
+        changes.insert(0, (other_batch, sides, True))
+    for new_batch, axes, halve in [*changes, (other_batch, [], False)]:
         other = isolated(sample)
         for tensor in _resizable(other):
             shape = list(tensor.shape)
@@ -79,7 +91,7 @@ def resized(sample: Sample) -> Iterator[Sample]:
                 shape[0] = new_batch
             for axis in axes:
                 if tensor.dim() == image.dim() and shape[axis] > 1:
-                    shape[axis] = round(shape[axis] * _side_scale(image.shape[axis]))
+                    shape[axis] = round(shape[axis] * _side_scale(image.shape[axis], halve))
             _resize(tensor, shape)
         yield other
 
@@ -92,7 +104,8 @@ def second_size(workload: Workload, recorded: Sequence[Sample] = ()) -> Workload
         recorded: Real calls of the same kind. One of another size is preferred to a sample that is made up.
     """
     shapes = [tensor.shape for tensor in tensors_in(workload.arguments)]
-    for sample in itertools.chain(recorded, resized(workload.arguments)):
+    # Not in training, where a norm over so few pixels would magnify rounding.
+    for sample in itertools.chain(recorded, resized(workload.arguments, may_halve=not workload.training)):
         if [tensor.shape for tensor in tensors_in(sample)] == shapes:
             continue
         other = dataclasses.replace(workload, arguments=sample)

@@ -62,3 +62,9 @@ def test_a_subclass_is_resized_and_a_sample_without_tensors_is_not():
     (x,), _ = next(resized(((image().as_subclass(Tagged),), {})))
     assert type(x) is Tagged and x.shape == (3, 8, 8, 8)
     assert not list(resized((("text", 3), {})))
+
+
+@pytest.mark.parametrize(("may_halve", "sides"), [(True, [16, 64, 64, 32]), (False, [64, 64, 32])])
+def test_a_side_of_32_is_halved_before_it_is_doubled(may_halve, sides):
+    samples = resized(((torch.zeros(1, 4, 32, 32),), {}), may_halve)
+    assert [args[0].shape[-1] for args, _ in samples] == sides
