@@ -20,15 +20,15 @@ _WORKLOADS = {**models.CPU, **models.OTHERS}
 def floor_seconds(workload: models.Workload, training: bool) -> float:
     """Return the GEMM floor: a step's convolution and matmul FLOPs, at the present rate of a large matrix product.
 
-    The FLOPs are those of the model as written, so Winograd's algorithm can go below the floor.
+    The FLOPs are those of the model as written, so Winograd's algorithm can go below the floor. A training step counts
+    as three forward passes, because torch 2.14's counter takes a grouped convolution's weight gradient for a dense one.
     """
     model, square = workload[0]().train(training), torch.randn(1536, 1536)
-    with torch.set_grad_enabled(training), FlopCounterMode(display=False) as counter:
-        output = model(torch.randn(workload[1]))
-        if training:
-            output.sum().backward()
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(torch.randn(workload[1]))
+    flops = counter.get_total_flops() * (3 if training else 1)
     product = statistics.median(harness.timed(lambda: square @ square) for _ in range(7))
-    return counter.get_total_flops() / (2 * len(square) ** 3) * product
+    return flops / (2 * len(square) ** 3) * product
 
 
 def best_peer(row: dict[str, harness.Result]) -> str:
