@@ -45,6 +45,11 @@ def dense_block(self, a, b):
     return torch.cat([torch.cat([a, b, third], 1), a], 1)
 
 
+def arithmetic_on_tokens(self, a, b):
+    x = F.gelu(self.linear(a.permute(0, 2, 3, 1)))
+    return (x + torch.addcmul(self.linear.bias, self.layer_norm.weight, x * x)).permute(0, 3, 1, 2) + b
+
+
 BETWEEN = {
     "spatial_maximum": (lambda m, a, b: a * b.amax((2, 3), keepdim=True), 18),
     "spatial_norm": (lambda m, a, b: a * b.norm(p=2, dim=(2, 3), keepdim=True), 18),
@@ -68,6 +73,11 @@ BETWEEN = {
     "resize_to_a_size": (lambda m, a, b: F.interpolate(F.max_pool2d(a, 2), b.shape[2:], mode="bilinear") + b, 18),
     "upsample_and_convolve": (lambda m, a, b: F.interpolate(a * b, scale_factor=2.0), 18),
     "pad_by_parity": (lambda m, a, b: F.pad(a + b, (0, a.shape[3] % 2, 1, 1), "reflect").clamp(-1, 1), 18),
+    "subtract": (lambda m, a, b: (F.avg_pool2d(a, 3, 1, 1) - a).relu() * (1 - b.sigmoid()), 18),
+    "subtract_from_a_constant_and_a_mean": (lambda m, a, b: (m.gain - a) * (a.mean((2, 3), keepdim=True) - b), 18),
+    "subtract_in_place": (lambda m, a, b: (a * b).sub_(b), 18),
+    "addcmul": (lambda m, a, b: torch.addcmul(m.gain, m.gain, a) * torch.addcmul(a, b, b.mean((2, 3), True)), 18),
+    "arithmetic_on_tokens": (arithmetic_on_tokens, 18),
     "focus": (lambda m, a, b: torch.cat([a[..., ::2, ::2], b[..., ::2, ::2]], 1), 36),
 }
 

@@ -14,9 +14,11 @@ from autolayout.implementations.cpu.native.builder import NO_ACTIVATION, Activat
 from autolayout.implementations.cpu.native.values import Block, Declined, Input, Shaped, Value, new_value
 from autolayout.implementations.cpu.native.weights import Vectors
 from autolayout.layers.implementation import Match, Pattern
-from autolayout.layers.rules import TOKENS, argument, kind
+from autolayout.layers.rules import POINTWISE, TOKENS, argument, kind
 from autolayout.layers.site import Site
 from autolayout.layers.view import GraphView
+
+_REACH = 4  # pointwise operations in a row that still count as following a Linear or a LayerNorm
 
 
 @dataclass(frozen=True)
@@ -48,18 +50,47 @@ def _operands(graph: GraphView, node: fx.Node | None, name: str) -> tuple[fx.Nod
     """Return the operands of an add or a mul, starting with one that has the result's shape. None for other nodes."""
     if node is None or kind(node) != name or len(node.args) != 2 or node.kwargs or node in graph.barriers:
         return None
-    result = fact(node)
-    for x, other in (node.args, node.args[::-1]):
-        facts = fact(x)
-        if isinstance(x, fx.Node) and result and facts and facts.shape == result.shape and not graph.is_fixed(x):
+    return _in_order(graph, node, *node.args)
+
+
+def _has_shape_of(graph: GraphView, value: Any, result: fx.Node) -> bool:
+    """Return whether a value is a tensor of the result's shape that depends on the call."""
+    facts, whole = fact(value), fact(result)
+    return facts is not None and whole is not None and facts.shape == whole.shape and not graph.is_fixed(value)
+
+
+def _in_order(graph: GraphView, node: fx.Node, first: Any, second: Any) -> tuple[fx.Node, Any] | None:
+    """Return two operands that may change places, starting with one that has the node's shape. None if unsuitable."""
+    for x, other in ((first, second), (second, first)):
+        if _has_shape_of(graph, x, node):
             return (x, other) if _is_operand(graph, other, node) else None
     return None
 
 
+def _as_multiply_add(graph: GraphView, node: fx.Node) -> tuple[fx.Node, Any, Any] | None:
+    """Return a subtraction or an ``addcmul`` as the operands of ``x * factor + term``. None for other nodes."""
+    args: Any = node.args[::-1] if kind(node) == "rsub" else node.args
+    if (kind(node), len(args)) not in (("sub", 2), ("rsub", 2), ("addcmul", 3)) or node.kwargs:
+        return None
+    if node in graph.barriers or not _is_operand(graph, args[0], node):
+        return None
+    if kind(node) == "addcmul":
+        product = _in_order(graph, node, args[1], args[2])
+        return product and (*product, args[0])
+    return (args[1], -1.0, args[0]) if _has_shape_of(graph, args[1], node) else None
+
+
+def _follows_tokens(node: fx.Node, reach: int = _REACH) -> bool:
+    """Return whether a node reads the result of a Linear or a LayerNorm, perhaps through other pointwise operations."""
+    return any(
+        kind(value) in TOKENS or (reach > 1 and kind(value) in POINTWISE and _follows_tokens(value, reach - 1))
+        for value in node.all_input_nodes
+    )
+
+
 def _find(graph: GraphView, node: fx.Node) -> Match | None:
-    # Tokens count only next to a layer that is native too, since a lone pass would gain nothing.
-    near_tokens = any(kind(value) in TOKENS for value in node.all_input_nodes)
-    if graph.training or not fact(node) or not (node in graph.images or near_tokens):
+    # Tokens count only near a layer that is native too, since a lone pass would gain nothing.
+    if graph.training or not fact(node) or not (node in graph.images or _follows_tokens(node)):
         return None
     x, nodes = argument(node, 0, "input"), [node]
     if isinstance(x, fx.Node) and not graph.is_fixed(x):
@@ -77,6 +108,8 @@ def _find(graph: GraphView, node: fx.Node) -> Match | None:
             term = addition[1] if addition[0] is node else addition[0]
     elif addition := _operands(graph, node, "add"):
         x, term = addition
+    elif operands := _as_multiply_add(graph, node):
+        x, factor, term = operands
     else:
         return None
     activation = take_activation(graph, nodes)
