@@ -123,17 +123,36 @@ def test_dense_grouped_and_transposed_convolutions(transposed, data, sizes, grou
     check_convolution(geometry, (batch, inputs * groups, *extent), outputs * groups, ending, has_residual, run)
 
 
-@examples(100)
-@given(geometries(), st.integers(1, 2), st.integers(16, 50), endings, st.booleans(), runs)
-def test_depthwise_convolutions(window, batch, width, ending, has_residual, run):
-    weights = check_convolution(
-        Geometry(*window[0], width), (batch, width, *window[1]), width, ending, has_residual, run
-    )
+@examples(200)
+@given(
+    geometries(),
+    st.integers(1, 2),
+    st.integers(2, 50),
+    st.sampled_from([1, 1, 1, 2, 2, 3]),
+    endings,
+    st.booleans(),
+    runs,
+)
+def test_depthwise_convolutions(window, batch, width, filters, ending, has_residual, run):
+    geometry, shape = Geometry(*window[0], width), (batch, width, *window[1])
+    weights = check_convolution(geometry, shape, width * filters, ending, has_residual, run)
     assert weights.depthwise is not None
 
 
+@examples(150)
+@given(st.booleans(), st.data(), st.integers(0, 4), st.integers(0, 9), endings, st.booleans(), runs)
+def test_groups_that_fit_in_a_vector(transposed, data, power, more_groups, ending, has_residual, run):
+    ((kernel, stride, padding, dilation, extra), extent) = data.draw(geometries(transposed))
+    if transposed:
+        stride, extra = (1,) * len(extent), (0,) * len(extent)
+    members = min(2**power, library.lanes())
+    groups = max(2, library.lanes() // members) + more_groups
+    geometry, width = Geometry(kernel, stride, padding, dilation, extra, groups, transposed), groups * members
+    assert check_convolution(geometry, (2, width, *extent), width, ending, has_residual, run).depthwise is not None
+
+
 @examples(40)
-@given(geometries(), st.integers(1, 3), st.integers(1, 3), endings, st.booleans(), runs)
+@given(geometries(), st.integers(2, 4), st.integers(1, 2), endings, st.booleans(), runs)
 def test_convolutions_to_few_channels(window, vectors, outputs, ending, has_residual, run):
     shape = (2, vectors * 16, *window[1])
     assert check_convolution(Geometry(*window[0]), shape, outputs, ending, has_residual, run).narrow
@@ -147,25 +166,27 @@ def test_sums_that_are_done_in_chunks(taps, inputs, outputs, ending, run):
 
 
 def test_winograd():
-    sides = set()
+    seen = set()
 
     @examples(80)
     @given(
         st.sampled_from([(), (), (1,), (3,)]),
         st.tuples(st.integers(1, 3), st.integers(16, 150), st.integers(3, 23), st.integers(3, 23)),
         st.tuples(st.integers(16, 150), st.integers(0, 2), st.booleans(), st.booleans()),
+        st.sampled_from([1, 1, 2, 3]),
         endings,
         runs,
     )
-    def check(depth, shape, layer, ending, run):
+    def check(depth, shape, layer, groups, ending, run):
         (outputs, padding, transposed, has_residual), rank = layer, 2 + len(depth)
         ones, pads = (1,) * rank, (*[taps // 2 for taps in depth], padding, padding)
-        geometry = Geometry((*depth, 3, 3), ones, pads, ones, (0,) * rank, 1, transposed)
-        shape = (*shape[:2], *[2] * len(depth), *shape[2:])
-        sides.update(check_convolution(geometry, shape, outputs, ending, has_residual, run)._winograd)
+        geometry = Geometry((*depth, 3, 3), ones, pads, ones, (0,) * rank, groups, transposed)
+        shape = (shape[0], shape[1] * groups, *[2] * len(depth), *shape[2:])
+        weights = check_convolution(geometry, shape, outputs * groups, ending, has_residual, run)
+        seen.update((side, groups > 1) for side in weights._winograd)
 
     check()
-    assert sides == {2, 4}
+    assert seen == {(2, False), (4, False), (2, True), (4, True)}
 
 
 @pytest.mark.parametrize("name", activations.NAMES)
@@ -185,7 +206,7 @@ def test_activations_over_their_whole_range(name):
 
 @examples(100)
 @given(
-    st.tuples(st.integers(1, 3), channels, st.integers(1, 300)),
+    st.tuples(st.integers(1, 3), channels, st.one_of(st.integers(1, 300), st.integers(1, 5000))),
     st.tuples(*[st.sampled_from([0, 1, 2])] * 2),
     endings,
     runs,

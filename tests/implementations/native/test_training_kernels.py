@@ -268,6 +268,12 @@ def test_convolution(sliding, sizes, options, poison, seed):
     check_convolution(old, extent, batch, groups, outputs, inputs, *options, poison, seed)
 
 
+@examples(60)
+@given(windows(), st.sampled_from([2, 4, 8, 16]), st.integers(8, 11), st.tuples(*[st.booleans()] * 4), poisons, seeds)
+def test_convolution_with_groups_that_fit_in_a_vector(sliding, members, groups, options, poison, seed):
+    check_convolution(*sliding, 2, groups, members, members, *options, poison, seed)
+
+
 def check_convolution(old, extent, batch, groups, outputs, inputs, transposed, relu, biased, summed, poison, seed):
     start(seed)
     assume(groups == 1 or outputs * inputs > 1)

@@ -9,22 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from autolayout.implementations.cpu.native import library
+from autolayout.implementations.cpu.native import library, moves
 from autolayout.implementations.cpu.native.builder import NO_ACTIVATION, Activation, Builder, Launch, Load, elementwise
 from autolayout.implementations.cpu.native.values import Block, Declined, Value, in_3d, new_value
 from autolayout.implementations.cpu.native.weights import ConvolutionWeights, Phase
 from autolayout.implementations.fused import result_shape
 
 _CONV = struct.Struct("9q 4q Q 3q 3q 3Q q 2q 2q q2d")
-_WINOGRAD = struct.Struct("q 9q 3q 3Q 3q q2d")
-_DEPTHWISE = struct.Struct("18q q 3Q q q2d")
+_WINOGRAD = struct.Struct("q 9q 4q 3Q 3q q2d")
+_DEPTHWISE = struct.Struct("18q 2q 3Q q q2d")
 _MOST_PIXELS, _MOST_TAPS, _MOST_TILES, _GAP = 192, 32, 96, 16  # as in csrc/conv.c and csrc/winograd.c
+_DEPTHWISE_TILES = 10, 8, 7, 5  # as in csrc/depthwise.c
 
 # Tuned on a core with 32 KiB of first-level and 512 KiB of second-level cache. Sizes are in floats.
 _CHUNK = 256  # steps of a sum that are done at a time. Longer ones are no faster, and round more
 _SMALL_WEIGHTS = 16 << 10  # stay in the cache however few pixels share them
 _CACHED_WEIGHTS = 64 << 10  # more than these do not stay in the second-level cache from one image to the next
 _ENOUGH_USES = 64  # of each weight by one image, for fetching it to cost little beside the arithmetic
+_FEW_USES = 48  # with fewer, it is better to leave a thread idle than to have every thread read all the weights
+_EVEN = 0.8  # work is shared evenly enough if the threads are busy for this share of the time
 _TILE_MEMORY = 64 << 10  # for a block of transformed Winograd tiles
 _TRANSFORM_CYCLES = 3.0  # for one vector of one Winograd plane
 _MEMORY_CYCLES = 1.0  # to fetch one weight from main memory
@@ -56,7 +59,8 @@ def _direct_pieces(positions: int, taps: int, depth: int, outputs: int, groups: 
     units = groups * max(1, _up(outputs, library.lanes()) * library.lanes() // library.panel_channels())
     is_small = taps * depth * outputs * groups <= _SMALL_WEIGHTS
     most = 48 if is_small else _MOST_PIXELS
-    if units < load.threads or outputs * groups * taps < positions:  # then share out the pixels, not the weights
+    is_uneven = units < _EVEN * _up(units, load.threads) * load.threads and positions >= _FEW_USES * load.threads
+    if is_uneven or units < load.threads or outputs * groups * taps < positions:  # share out pixels, not weights
         most = min(most, _up(positions, 12 * load.threads) * 12)
     block = _even_block(positions, most, 12, load.threads)
     parts = _parts(_up(positions, block), units, load.threads)
@@ -74,7 +78,7 @@ def _cycles(products: int, other: float, weights: int) -> float:
 
 @functools.lru_cache(maxsize=4096)
 def _winograd_pieces(
-    extent: tuple[int, ...], depth: int, taps: int, inputs: int, outputs: int, load: Load
+    extent: tuple[int, ...], depth: int, taps: int, groups: int, inputs: int, outputs: int, load: Load
 ) -> tuple[int, ...] | None:
     """Return the side, block, parts and chunk of csrc/winograd.c and its scratch size, or None if it would not gain.
 
@@ -82,8 +86,9 @@ def _winograd_pieces(
         extent: Of the result.
         depth: Of the kernel.
         taps: Those that the direct kernel would compute.
-        inputs: Channels.
-        outputs: Channels.
+        groups: Their number.
+        inputs: The channels of one group.
+        outputs: The same for the result.
         load: The images and threads of one call.
     """
     lanes, panel = library.lanes(), library.panel_channels()
@@ -101,11 +106,11 @@ def _winograd_pieces(
     planes, units = (side + 2) ** 2, max(1, vectors * lanes // panel)
     most = _TILE_MEMORY // (planes * (steps + min(outputs, 64)))
     most = max(most, 12, min(outputs // 4, 72) if outputs > 128 else 0)  # large weights need more tiles to repay them
-    block = _even_block(tiles, min(_MOST_TILES, most // 6 * 6), 6, load.threads)
+    block = _even_block(tiles, min(_MOST_TILES, most // 6 * 6), 6, load.threads // math.gcd(groups, load.threads))
     chunk = max(1, 64 // panel)
     width = min(vectors * lanes, (chunk + 1) * panel - lanes)
     scratch = planes * (block * (steps + width) + 2 * _GAP) + 16
-    return side, block, _parts(_up(tiles, block), units, load.threads), chunk, scratch
+    return side, block, _parts(groups * _up(tiles, block), units, load.threads), chunk, scratch
 
 
 def _live_taps(
@@ -154,13 +159,13 @@ def _add_phase(
 
     def arguments(load: Load) -> tuple[str, bytes]:
         kernel_depth, live = len(phase.by_axis[0]), end_tap - first_tap
-        tiling = _winograd_pieces(extent, kernel_depth, live, depth, outputs, load) if may_tile else None
+        tiling = _winograd_pieces(extent, kernel_depth, live, groups, depth, outputs, load) if may_tile else None
         if tiling is not None:
             side, block, parts, chunk, scratch = tiling
             builder.scratch = max(builder.scratch, scratch)
             padding = [-offsets[0] for offsets in phase.by_axis]
             addresses = weights.winograd(side).data_ptr(), weights.bias, weights.zeros
-            shape = (side, *size, *extent, *padding, kernel_depth, depth, outputs)
+            shape = (side, *size, *extent, *padding, kernel_depth, groups, depth, outputs)
             return "al_winograd", _WINOGRAD.pack(*shape, *addresses, block, parts, chunk, *activation)
         pieces = _direct_pieces(load.images * pixels, live, depth, outputs, groups, load)
         shape = (*size, *extent, *stride, *out_step, origin, phase.offsets.buffer_info()[0], taps, first_tap, end_tap)
@@ -178,12 +183,19 @@ def _add_phase(
 
 def _add_depthwise(builder: Builder, weights: ConvolutionWeights, out: Value, x: Value, activation: Activation) -> None:
     geometry, width = weights.geometry, out.shape[-1]
+    if weights.outputs > weights.inputs:
+        x = moves.repeat_channels(builder, x, weights.outputs // weights.inputs)
     assert weights.depthwise is not None
-    tile = min((8, 7, 5), key=lambda outputs: _up(width, outputs) * (outputs + 1))
-    settings = *in_3d(geometry.kernel), *in_3d(geometry.stride), *in_3d(geometry.padding, 0), *in_3d(geometry.dilation)
+    tile = min(_DEPTHWISE_TILES, key=lambda outputs: _up(width, outputs) * (outputs + 1))
+    padding = geometry.padding
+    if geometry.transposed:  # its taps were packed in reverse
+        axes = zip(geometry.kernel, geometry.dilation, padding, strict=True)
+        padding = tuple((taps - 1) * gap - pad for taps, gap, pad in axes)
+    channels = weights.outputs, weights.inputs // geometry.groups
+    settings = *in_3d(geometry.kernel), *in_3d(geometry.stride), *in_3d(padding, 0), *in_3d(geometry.dilation)
     addresses = weights.depthwise.data_ptr(), weights.bias, weights.zeros
     sizes = *in_3d(x.extent), *in_3d(out.extent)
-    arguments = _DEPTHWISE.pack(*sizes, *settings, weights.outputs, *addresses, tile, *activation)
+    arguments = _DEPTHWISE.pack(*sizes, *settings, *channels, *addresses, tile, *activation)
     builder.launches.append(Launch((out.block, x.block), ("al_depthwise", arguments)))
 
 

@@ -13,7 +13,7 @@ from torch import fx
 from autolayout.implementations import shuffle
 from autolayout.implementations.cpu.native import layer, library
 from autolayout.implementations.cpu.native.builder import Builder, Launch, Offsets
-from autolayout.implementations.cpu.native.values import Declined, Value, in_3d, new_value
+from autolayout.implementations.cpu.native.values import Block, Declined, Value, in_3d, new_value
 from autolayout.layers.implementation import Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
@@ -151,15 +151,36 @@ def _pixel_unshuffle(builder: Builder, x: Value, downscale_factor: int) -> Value
 def _channel_shuffle(builder: Builder, x: Value, groups: int) -> Value:
     if groups < 1 or x.shape[1] % groups:
         raise Declined("torch refuses it")
-    out, size = new_value(x.shape[0], x.shape[1], x.extent), x.shape[1] // groups
+    size = x.shape[1] // groups
     if groups == 2 and size >= library.lanes():
         # After a cat of two halves, read those where they lie. The cat itself is then never made.
         halves = x.block.parts or []
         if [half.channels for half in halves] != [size, size]:
             halves = [x.block.slice(0, size), x.block.slice(size, size)]
-        builder.launches.append(Launch((out.block, *halves), ("al_interleave", _INTERLEAVE.pack(x.block.pixels, size))))
-        return out
-    sources = [group * size + channel for channel in range(size) for group in range(groups)]
+        return _interleave(builder, x, *halves)
+    return _pick_channels(builder, x, [group * size + channel for channel in range(size) for group in range(groups)])
+
+
+def repeat_channels(builder: Builder, x: Value, times: int) -> Value:
+    """Add ``x.repeat_interleave(times, 1)`` to a program, and return its result."""
+    if times == 2 and x.shape[1] >= library.lanes():
+        return _interleave(builder, x, x.block, x.block)
+    return _pick_channels(builder, x, [channel for channel in range(x.shape[1]) for _ in range(times)])
+
+
+def _interleave(builder: Builder, like: Value, even: Block, odd: Block) -> Value:
+    """Return images with the batch and extent of ``like``, whose channels come from two blocks in turn."""
+    out, arguments = (
+        new_value(like.shape[0], 2 * even.channels, like.extent),
+        _INTERLEAVE.pack(even.pixels, even.channels),
+    )
+    builder.launches.append(Launch((out.block, even, odd), ("al_interleave", arguments)))
+    return out
+
+
+def _pick_channels(builder: Builder, x: Value, sources: list[int]) -> Value:
+    """Return ``x[:, sources]``."""
+    out = new_value(x.shape[0], len(sources), x.extent)
 
     def offsets(pitch: int) -> Offsets:
         steps = [math.prod(x.extent[axis + 1 :]) * pitch for axis in range(len(x.extent))]

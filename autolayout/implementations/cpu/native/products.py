@@ -16,7 +16,7 @@ from autolayout.implementations.cpu.native.activations import activation_of, tak
 from autolayout.implementations.cpu.native.builder import Activation, Builder
 from autolayout.implementations.cpu.native.convolution import convolve
 from autolayout.implementations.cpu.native.values import Value
-from autolayout.implementations.cpu.native.weights import ConvolutionWeights, is_depthwise
+from autolayout.implementations.cpu.native.weights import ConvolutionWeights, suits_depthwise
 from autolayout.implementations.exact_zeros import needs_exact_zeros
 from autolayout.implementations.finite import is_moderate
 from autolayout.implementations.geometry import pointwise
@@ -61,7 +61,7 @@ def _check_convolution(site: Site) -> str | None:
     if (
         geometry.groups > 8
         and outputs // geometry.groups < library.lanes() // 2
-        and not is_depthwise(geometry, inputs, outputs)
+        and not suits_depthwise(geometry, inputs, outputs)
     ):
         return "its groups have too few channels to fill a vector"
     head = site.nodes[0]

@@ -15,8 +15,9 @@ from autolayout.implementations.cpu.native import library
 from autolayout.implementations.cpu.native.values import in_3d
 from autolayout.implementations.geometry import Geometry
 
-_PACK, _WINOGRAD = struct.Struct("2Q 4q 3q Q"), struct.Struct("2Q 4q")
+_PACK, _WINOGRAD = struct.Struct("2Q 4q 3q Q"), struct.Struct("2Q 5q")
 _MOST_DEPTHWISE_TAPS = 1024  # as in csrc/depthwise.c
+_SUMMING_COST = 6  # of adding up a vector's lanes and storing the sum, in multiplications of vectors
 _serials = itertools.count(1)
 
 
@@ -90,10 +91,24 @@ def _axis_phases(taps: int, stride: int, pad: int, gap: int, transposed: bool) -
     ]
 
 
-def is_depthwise(geometry: Geometry, inputs: int, outputs: int) -> bool:
-    """Return whether csrc/depthwise.c takes a convolution with these total numbers of channels."""
-    fits = math.prod(geometry.kernel) <= _MOST_DEPTHWISE_TAPS and not geometry.transposed
-    return fits and geometry.groups == inputs == outputs >= library.lanes()
+def suits_depthwise(geometry: Geometry, inputs: int, outputs: int) -> bool:
+    """Return whether csrc/depthwise.c should take a convolution with these total numbers of channels."""
+    lanes, members = library.lanes(), inputs // geometry.groups
+    if geometry.groups == 1 or math.prod(geometry.kernel) > _MOST_DEPTHWISE_TAPS:
+        return False
+    if inputs != outputs:  # with a few filters for each channel, the channels are repeated first
+        return members == 1 and not geometry.transposed and outputs // inputs < lanes
+    if geometry.transposed and (set(geometry.stride) != {1} or any(geometry.output_padding)):
+        return False
+    return members == 1 or (lanes % members == 0 and inputs >= lanes)
+
+
+def _suits_narrow(geometry: Geometry, inputs: int, outputs: int) -> bool:
+    """Return whether csrc/narrow.c needs fewer instructions than a product whose one vector is not full."""
+    lanes, steps = library.lanes(), inputs * math.prod(geometry.kernel)
+    if geometry.transposed:
+        steps //= math.prod(geometry.stride)  # for each phase
+    return geometry.groups == 1 and inputs % lanes == 0 and outputs * (steps // lanes + _SUMMING_COST) < steps
 
 
 class ConvolutionWeights(Weights):
@@ -119,24 +134,28 @@ class ConvolutionWeights(Weights):
         self.by_rows = (
             groups == 1 and self.inputs < 16 and not geometry.transposed and geometry.dilation[-1] == 1
         ) and geometry.kernel[-1] > 1
-        self.narrow = groups == 1 and self.outputs <= lanes * 3 // 4 and self.inputs % lanes == 0
+        self.narrow = _suits_narrow(geometry, self.inputs, self.outputs)
         # The bias, with room for a last vector to be read whole, and then the zeros that padding reads.
-        zeros = self.inputs * (geometry.kernel[-1] if self.by_rows else 1)
+        zeros = max(self.outputs, self.inputs * (geometry.kernel[-1] if self.by_rows else 1))
         self._vectors = _floats(self.outputs + lanes + zeros).zero_()
         if bias is not None:
             self._vectors[: self.outputs] = bias.detach()
         self.bias = self._vectors.data_ptr()
         self.zeros = self.bias + 4 * (self.outputs + lanes)
-        self.depthwise = self._pack_depthwise(weight) if is_depthwise(geometry, self.inputs, self.outputs) else None
+        self.depthwise = self._pack_depthwise(weight) if suits_depthwise(geometry, self.inputs, self.outputs) else None
         self.phases = self._pack_phases(weight) if self.depthwise is None else []
         self._winograd: dict[int, torch.Tensor] = {}
 
     def _pack_depthwise(self, weight: torch.Tensor) -> torch.Tensor:
-        lanes, filters = library.lanes(), weight.flatten(1)
+        lanes, filters = library.lanes(), weight.flatten(2)
+        if self.geometry.transposed:  # at stride 1, that is an ordinary convolution with the taps in reverse
+            filters = filters.unflatten(0, (self.geometry.groups, -1)).transpose(1, 2).flatten(0, 1).flip(2)
         whole = self.outputs // lanes * lanes
-        if whole < self.outputs:  # the last vector overlaps the one before it
+        if not whole:
+            filters = torch.cat([filters, filters.new_zeros(lanes - self.outputs, *filters.shape[1:])])
+        elif whole < self.outputs:  # the last vector overlaps the one before it
             filters = torch.cat([filters[:whole], filters[-lanes:]])
-        return filters.unflatten(0, (-1, lanes)).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+        return filters.unflatten(0, (-1, lanes)).permute(0, 3, 2, 1).clone(memory_format=torch.contiguous_format)
 
     def _pack_phases(self, weight: torch.Tensor) -> list[Phase]:
         geometry = self.geometry
@@ -177,18 +196,22 @@ class ConvolutionWeights(Weights):
 
     @property
     def suits_winograd(self) -> bool:
-        """Whether it is dense, of stride 1, and 3x3 in its last two axes, with enough channels to fill vectors."""
-        if self.geometry.groups > 1 or set(self.geometry.stride) != {1} or set(self.geometry.dilation) != {1}:
+        """Whether it is of stride 1 and 3x3 in its last two axes, and its groups have channels to fill vectors."""
+        if set(self.geometry.stride) != {1} or set(self.geometry.dilation) != {1}:
             return False
-        return self.geometry.kernel[-2:] == (3, 3) and min(self.inputs, self.outputs) >= 16
+        return self.geometry.kernel[-2:] == (3, 3) and min(self.inputs, self.outputs) >= 16 * self.geometry.groups
+
+    def _transform_arguments(self, side: int, address: int) -> bytes:
+        """Return the arguments of ``al_winograd_weights``, for writing the transformed weights to an address."""
+        groups, depth = self.geometry.groups, in_3d(self.geometry.kernel)[0]
+        sizes = side, depth, groups, self.inputs // groups, self.outputs // groups
+        return _WINOGRAD.pack(address, self.phases[0].packed.data_ptr(), *sizes)
 
     def winograd(self, side: int) -> torch.Tensor:
         """Return the weights for Winograd tiles of this side. They are made when a size first calls for them."""
         if side not in self._winograd:
-            packed, depth = self.phases[0].packed, in_3d(self.geometry.kernel)[0]
-            transformed = _floats(len(packed) // 9 * (side + 2) ** 2)
-            addresses = transformed.data_ptr(), packed.data_ptr()
-            _call("al_winograd_weights", _WINOGRAD.pack(*addresses, side, depth, self.inputs, self.outputs))
+            transformed = _floats(len(self.phases[0].packed) // 9 * (side + 2) ** 2)
+            _call("al_winograd_weights", self._transform_arguments(side, transformed.data_ptr()))
             self._winograd.setdefault(side, transformed)  # another thread's program may already point at its own
         return self._winograd[side]
 

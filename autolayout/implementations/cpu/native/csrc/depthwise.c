@@ -1,18 +1,25 @@
-// A depthwise convolution: out = activation(convolution(in) + bias), with one filter for each channel.
+// A depthwise convolution, or one whose groups fit in a vector: out = activation(convolution(in) + bias).
 //
 // A tile is several neighbouring outputs of one row, for one vector of channels. Each input is loaded once for a row of
-// the kernel, and added to every output that it belongs to.
-// Contract: at least LANES channels, at most MOST_TAPS taps, and weights stored as [vector][tap][lane].
+// the kernel, and added to every output that it belongs to. In a group of several channels, each of them in turn is
+// first copied to all of the group's lanes.
+// Contract: a group has `members` channels, in both the input and the result, and that divides LANES. Only a depthwise
+// convolution may have fewer than LANES channels. There are at most MOST_TAPS taps, and the weights are stored as
+// [vector][tap][member][lane].
 #include "call.h"
 
 #define MOST_TAPS 1024
-#define MOST_OUTPUTS 8  // in a tile
+#define MOST_OUTPUTS 10  // in a tile
+#define MOST_INPUTS 21   // that a tile of groups reads from one row
+
+// What a vector holds: a channel in each lane, channels in some lanes only, several groups, or one group.
+enum { CHANNELS, FEW_CHANNELS, GROUPS, ONE_GROUP };
 
 typedef struct {
   Extent in, out, kernel, stride, padding, dilation;
-  i64 channels;
+  i64 channels, members;
   const float *weights, *bias, *zeros;
-  i64 tile;  // outputs in a tile: 5, 7 or 8
+  i64 tile;  // outputs in a tile: 5, 7, 8 or 10
   Activation activation;
 } Depthwise;
 
@@ -23,12 +30,44 @@ typedef struct {
   i64 weights;  // floats into a vector's weights
 } Piece;
 
+// Add a piece's input number i, times each of its K taps, to the outputs that it belongs to.
+INLINE void add_input(const int K, const int S, const int T, const int i, vec x, const vec *taps, vec *sums) {
+  x = in_register(x);
+  UNROLL for (int k = 0; k < K; k++) {
+    if (i >= k && (i - k) % S == 0 && (i - k) / S < T) sums[(i - k) / S] = multiply_add(x, taps[k], sums[(i - k) / S]);
+  }
+}
+
+// Add one piece to a tile. `pixels` points at its inputs, of which the channels from `c` on are read.
+INLINE void add_piece(const int form, const int K, const int S, const int T, const float *const *pixels, i64 c,
+                      i64 lanes, i64 members, const float *weights, vec *sums) {
+  const int span = (T - 1) * S + K;
+  vec taps[7], inputs[MOST_INPUTS];
+  if (form == CHANNELS || form == FEW_CHANNELS) {
+    UNROLL for (int k = 0; k < K; k++) taps[k] = in_register(load(weights + k * LANES));
+    UNROLL for (int i = 0; i < span; i++) add_input(K, S, T, i, load_first(pixels[i] + c, lanes), taps, sums);
+    return;
+  }
+  UNROLL for (int i = 0; i < span; i++) inputs[i] = load(pixels[i] + c);
+  mask from = lane_numbers() & -(int32_t)members;
+  for (i64 member = 0; member < members; member++, from += 1, weights += LANES) {
+    UNROLL for (int k = 0; k < K; k++) taps[k] = in_register(load(weights + k * members * LANES));
+    UNROLL for (int i = 0; i < span; i++) {
+      vec x = form == GROUPS ? shuffle_in_halves(inputs[i], from) : splat(inputs[i][member]);
+      add_input(K, S, T, i, x, taps, sums);
+    }
+  }
+}
+
 // Compute one row of outputs, in tiles of T. S is the stride between the inputs that the table of a piece points at:
 // a kernel with no specialised form has pieces of one tap, whose table has just the inputs that they need.
-INLINE void convolve_row(const int K, const int S, const int T, const Depthwise *d, const Piece *pieces, i64 count,
-                         i64 in_pitch, float *out, i64 out_pitch) {
+INLINE void convolve_row(const int form, const int K, const int S, const int T, const Depthwise *d, const Piece *pieces,
+                         i64 count, i64 in_pitch, float *out, i64 out_pitch) {
   const int span = (T - 1) * S + K, kind = (int)d->activation.kind;
-  const i64 spacing = K == 1 ? d->stride.width : 1, channels = d->channels, filter = pixels_in(d->kernel) * LANES;
+  const i64 spacing = K == 1 ? d->stride.width : 1, channels = d->channels;
+  const i64 lanes = form == FEW_CHANNELS ? channels : LANES;
+  const i64 members = form == GROUPS ? d->members : form == ONE_GROUP ? LANES : 1;
+  const i64 filter = pixels_in(d->kernel) * members * LANES;
   const float *table[MOST_TAPS * MOST_OUTPUTS];
   for (i64 start = 0; start < d->out.width; start += T) {
     // The last tile is moved back to end with the row. In a row that is shorter, the spare outputs are not stored.
@@ -46,19 +85,11 @@ INLINE void convolve_row(const int K, const int S, const int T, const Depthwise 
     }
     const float *weights = d->weights;
     for (i64 done = 0; done < channels; done += LANES, weights += filter) {
-      i64 c = smaller(done, channels - LANES);
+      i64 c = smaller(done, channels - lanes);
       vec sums[MOST_OUTPUTS];
       UNROLL for (int t = 0; t < T; t++) sums[t] = load(d->bias + c);
       for (i64 p = 0; p < count; p++) {
-        vec taps[7];
-        UNROLL for (int k = 0; k < K; k++) taps[k] = in_register(load(weights + pieces[p].weights + k * LANES));
-        UNROLL for (int i = 0; i < span; i++) {
-          vec x = in_register(load(table[p * span + i] + c));
-          UNROLL for (int k = 0; k < K; k++) {
-            if (i >= k && (i - k) % S == 0 && (i - k) / S < T)
-              sums[(i - k) / S] = multiply_add(x, taps[k], sums[(i - k) / S]);
-          }
-        }
+        add_piece(form, K, S, T, table + p * span, c, lanes, members, weights + pieces[p].weights, sums);
       }
       if (kind == CLAMP) {
         vec low = splat((float)d->activation.a), high = splat((float)d->activation.b);
@@ -68,7 +99,7 @@ INLINE void convolve_row(const int K, const int S, const int T, const Depthwise 
       }
       float *to = out + first * out_pitch + c;
       UNROLL for (int t = 0; t < T; t++) {
-        if (t < stored) store(to + t * out_pitch, sums[t]);
+        if (t < stored) store_first(to + t * out_pitch, sums[t], lanes);
       }
     }
   }
@@ -76,17 +107,19 @@ INLINE void convolve_row(const int K, const int S, const int T, const Depthwise 
 
 typedef void Row(const Depthwise *, const Piece *, i64, i64, float *, i64);
 
-#define DEFINE(K, S, T)                                                                                         \
-  static void row_##K##_##S##_##T(const Depthwise *d, const Piece *pieces, i64 count, i64 in_pitch, float *out, \
-                                  i64 out_pitch) {                                                              \
-    convolve_row(K, S, T, d, pieces, count, in_pitch, out, out_pitch);                                          \
+#define DEFINE(form, K, S, T)                                                                                \
+  static void row_##form##_##K##_##S##_##T(const Depthwise *d, const Piece *pieces, i64 count, i64 in_pitch, \
+                                           float *out, i64 out_pitch) {                                      \
+    convolve_row(form, K, S, T, d, pieces, count, in_pitch, out, out_pitch);                                 \
   }
-#define ENTRY(K, S, T) [K][S][T] = row_##K##_##S##_##T,
-#define TILES(F, K, S) F(K, S, 5) F(K, S, 7) F(K, S, 8)
-#define SHAPES(F) TILES(F, 1, 1) TILES(F, 3, 1) TILES(F, 3, 2) TILES(F, 5, 1) TILES(F, 5, 2) TILES(F, 7, 1)
+#define ENTRY(form, K, S, T) [form][K][S][T] = row_##form##_##K##_##S##_##T,
+#define TILES(F, form, K, S) F(form, K, S, 5) F(form, K, S, 7) F(form, K, S, 8) F(form, K, S, 10)
+#define COMMON(F, form) TILES(F, form, 1, 1) TILES(F, form, 3, 1) TILES(F, form, 3, 2)
+#define WIDE(F) TILES(F, CHANNELS, 5, 1) TILES(F, CHANNELS, 5, 2) TILES(F, CHANNELS, 7, 1) TILES(F, CHANNELS, 7, 2)
+#define SHAPES(F) COMMON(F, CHANNELS) WIDE(F) COMMON(F, FEW_CHANNELS) COMMON(F, GROUPS) COMMON(F, ONE_GROUP)
 
 SHAPES(DEFINE)
-static Row *const by_shape[8][3][MOST_OUTPUTS + 1] = {SHAPES(ENTRY)};
+static Row *const by_shape[ONE_GROUP + 1][8][3][MOST_OUTPUTS + 1] = {SHAPES(ENTRY)};
 
 static void convolve(const void *context, i64 task, i64 worker) {
   (void)worker;
@@ -94,7 +127,8 @@ static void convolve(const void *context, i64 task, i64 worker) {
   const Depthwise *d = ((const Job *)context)->arguments;
   i64 rows = d->out.depth * d->out.height, image = task / rows, row = task % rows;
   i64 taps = d->kernel.width, stride = d->stride.width;
-  if (taps > 7 || stride > 2 || d->dilation.width > 1 || !by_shape[taps][stride][d->tile]) taps = stride = 1;
+  int form = d->channels < LANES ? FEW_CHANNELS : d->members == 1 ? CHANNELS : d->members < LANES ? GROUPS : ONE_GROUP;
+  if (taps > 7 || stride > 2 || d->dilation.width > 1 || !by_shape[form][taps][stride][d->tile]) taps = stride = 1;
 
   Piece pieces[MOST_TAPS];
   i64 count = 0;
@@ -106,12 +140,12 @@ static void convolve(const void *context, i64 task, i64 worker) {
       const float *from = pixel_at(call->in, image, (z * d->in.height + y) * d->in.width);
       for (i64 kx = 0; kx < d->kernel.width; kx += taps) {
         i64 tap = (kz * d->kernel.height + ky) * d->kernel.width + kx;
-        pieces[count++] = (Piece){from, kx * d->dilation.width - d->padding.width, tap * LANES};
+        pieces[count++] = (Piece){from, kx * d->dilation.width - d->padding.width, tap * d->members * LANES};
       }
     }
   }
   float *out = pixel_at(call->out, image, row * d->out.width);
-  by_shape[taps][stride][d->tile](d, pieces, count, call->in.pitch, out, call->out.pitch);
+  by_shape[form][taps][stride][d->tile](d, pieces, count, call->in.pitch, out, call->out.pitch);
   if (needs_second_pass(&d->activation))
     activate_pixels(&d->activation, out, d->out.width, call->out.pitch, d->channels);
 }

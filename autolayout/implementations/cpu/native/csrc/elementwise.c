@@ -47,13 +47,47 @@ INLINE void compute(const int kind, const Call *call, const Elementwise *e, i64 
   }
 }
 
+static void compute_pixels(const Call *call, const Elementwise *e, i64 image, i64 first, i64 count){
+#define RUN(kind) compute(kind, call, e, image, first, count)
+    WITH_ACTIVATION(e -> activation.kind, RUN)}
+
+INLINE int can_join(View view, i64 channels) {
+  return is_dense(view, channels) || !view.pitch;
+}
+
+// Return a view from pixel `first` on, in which LANES pixels count as one. A repeated pixel is copied to `spare`.
+static View joined(View view, i64 image, i64 first, i64 channels, float *spare) {
+  if (!view.data) return view;
+  float *start = pixel_at(view, image, first);
+  if (view.pitch) return (View){start, 0, view.pitch * LANES};
+  vec pixel = load_first(start, channels);
+  for (i64 i = 0; i < LANES; i++) store(spare + i * channels, pixel);
+  return (View){spare, 0, 0};
+}
+
 static void compute_task(const void *context, i64 task, i64 worker) {
   (void)worker;
   const Call *call = ((const Job *)context)->call;
   const Elementwise *e = ((const Job *)context)->arguments;
-  i64 size = pixels_per_task(e), tasks = divide_up(e->pixels, size), first = task % tasks * size;
-#define RUN(kind) compute(kind, call, e, task / tasks, first, smaller(size, e->pixels - first))
-  WITH_ACTIVATION(e->activation.kind, RUN)
+  i64 size = pixels_per_task(e), tasks = divide_up(e->pixels, size), channels = e->channels;
+  i64 image = task / tasks, first = task % tasks * size, count = smaller(size, e->pixels - first);
+  // Pixels with few channels are joined, so that they fill the vectors.
+  if (channels < LANES && count >= LANES && is_dense(call->out, channels) && can_join(call->in, channels) &&
+      can_join(call->second, channels) && can_join(call->third, channels)) {
+    float spare[4][LANES * LANES];
+    Call wide = {
+        .out = joined(call->out, image, first, channels, spare[0]),
+        .in = joined(call->in, image, first, channels, spare[1]),
+        .second = joined(call->second, image, first, channels, spare[2]),
+        .third = joined(call->third, image, first, channels, spare[3]),
+    };
+    Elementwise settings = *e;
+    settings.channels *= LANES;
+    compute_pixels(&wide, &settings, 0, 0, count / LANES);
+    first += count / LANES * LANES;
+    count %= LANES;
+  }
+  if (count) compute_pixels(call, e, image, first, count);
 }
 
 EXPORT void al_elementwise(const Call *call, const Elementwise *e) {

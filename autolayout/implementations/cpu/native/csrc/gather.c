@@ -24,6 +24,8 @@ INLINE void copy_row(const i64 channels, const i64 step, const Gather *g, const 
     if (step == 1 && channels >= LANES) {
       for (i64 c = 0; c < channels - LANES; c += LANES) store(out + c, load(from + c));
       store(out + channels - LANES, load(from + channels - LANES));
+    } else if (step == 1 && channels > 3) {
+      store_first(out, load_first(from, channels), channels);
     } else if (step) {
       _Pragma("GCC unroll 4") for (i64 c = 0; c < channels; c++) out[c] = from[c * step];
     } else {
@@ -42,6 +44,8 @@ static void gather_row(const void *context, i64 task, i64 worker) {
   float *out = pixel_at(call->out, image, row * g->out.width);
   if (g->channels == 3) {  // colour images, for which the loop over channels would cost more than the copy
     copy_row(3, g->channel_step, g, in, out, call->out.pitch);
+  } else if (g->channels == 1) {
+    copy_row(1, 1, g, in, out, call->out.pitch);
   } else {
     copy_row(g->channels, g->channel_step, g, in, out, call->out.pitch);
   }

@@ -23,7 +23,7 @@ typedef struct {
 } Job;
 
 INLINE void forward_vector(int kind, const float *x, float *y, vec a, vec b, i64 at, i64 count) {
-  store_part(y + at, activate(kind, load_part(x + at, count), a, b), count);
+  store_first(y + at, activate(kind, load_first(x + at, count), a, b), count);
 }
 
 static void forward(const void *arguments, i64 task, i64 worker) {
@@ -38,11 +38,11 @@ static void forward(const void *arguments, i64 task, i64 worker) {
 }
 
 INLINE void backward_vector(const Activate *call, int kind, float *strip, i64 row, i64 c, i64 count) {
-  vec dz = load_part(call->grad + row * call->grad_pitch + c, count);
+  vec dz = load_first(call->grad + row * call->grad_pitch + c, count);
   if (kind != IDENTITY) {
-    vec x = load_part(call->x + row * call->channels + c, count);
+    vec x = load_first(call->x + row * call->channels + c, count);
     dz = activation_gradient(kind, x, dz, splat((float)call->activation.a), splat((float)call->activation.b));
-    store_part(call->result + row * call->channels + c, dz, count);
+    store_first(call->result + row * call->channels + c, dz, count);
   }
   if (strip) add_to(strip + c, dz);
 }

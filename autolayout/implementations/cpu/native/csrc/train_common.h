@@ -28,30 +28,9 @@ INLINE i64 task_count(i64 floats, i64 threads) {
   return larger(1, smaller(floats / 16384, threads > 1 ? 2 * threads : 1));
 }
 
-// load_first and store_first for inner loops, as one instruction where the processor has it.
-#if LANES == 16 && defined(X86)
-INLINE vec load_part(const float *from, i64 count) {
-  return count >= LANES ? load(from) : (vec)_mm512_maskz_loadu_ps((__mmask16)((1 << count) - 1), from);
-}
-INLINE void store_part(float *to, vec value, i64 count) {
-  count >= LANES ? store(to, value) : _mm512_mask_storeu_ps(to, (__mmask16)((1 << count) - 1), value);
-}
-#elif LANES == 8 && defined(X86)
-INLINE __m256i first_lanes(i64 count) { return (__m256i)((mask){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count); }
-INLINE vec load_part(const float *from, i64 count) {
-  return count >= LANES ? load(from) : (vec)_mm256_maskload_ps(from, first_lanes(count));
-}
-INLINE void store_part(float *to, vec value, i64 count) {
-  count >= LANES ? store(to, value) : _mm256_maskstore_ps(to, first_lanes(count), value);
-}
-#else
-#define load_part load_first
-#define store_part store_first
-#endif
-
-// The same for an array that may be absent.
+// load_first for an array that may be absent.
 INLINE vec load_or(const float *array, i64 at, i64 count, float absent) {
-  return array ? load_part(array + at, count) : splat(absent);
+  return array ? load_first(array + at, count) : splat(absent);
 }
 
 // Run `function(..., c, count)` for each vector of `channels`. In all but the last call, count is the constant LANES.

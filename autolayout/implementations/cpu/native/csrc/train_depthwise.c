@@ -41,7 +41,7 @@ INLINE void forward_tile(const Job *job, const Run *run, i64 at, int pixels, int
     const float *weight = job->weight + run->taps[t] * job->padded + c;
     UNROLL for (int v = 0; v < vectors; v++) {
       vec w = load(weight + v * LANES);
-      UNROLL for (int p = 0; p < pixels; p++) sums[p][v] += w * load_part(x + p * step + v * LANES, count);
+      UNROLL for (int p = 0; p < pixels; p++) sums[p][v] += w * load_first(x + p * step + v * LANES, count);
     }
   }
   float *y = call->result + (run->pixel + at) * call->channels + c;
@@ -50,7 +50,7 @@ INLINE void forward_tile(const Job *job, const Run *run, i64 at, int pixels, int
     // The processor does not foresee this order, so fetch what the next row will be the first to touch.
     fetch(call->x, next_source * call->x_pitch + (at + p) * step + c);
     fetch(y, (call->window.width.output + p) * channels);
-    UNROLL for (int v = 0; v < vectors; v++) store_part(y + p * channels + v * LANES, sums[p][v], count);
+    UNROLL for (int v = 0; v < vectors; v++) store_first(y + p * channels + v * LANES, sums[p][v], count);
   }
 }
 
@@ -62,7 +62,7 @@ INLINE void backward_tile(const Job *job, const Run *run, i64 at, int pixels, in
   vec x[PIXELS][2 * VECTORS], sums[PIXELS][2 * VECTORS];
   UNROLL for (int p = 0; p < pixels; p++) {
     UNROLL for (int v = 0; v < vectors; v++) {
-      x[p][v] = load_part(call->x + (pixel + p * run->step) * call->x_pitch + c + v * LANES, count);
+      x[p][v] = load_first(call->x + (pixel + p * run->step) * call->x_pitch + c + v * LANES, count);
       sums[p][v] = splat(0.0f);
     }
   }
@@ -72,7 +72,7 @@ INLINE void backward_tile(const Job *job, const Run *run, i64 at, int pixels, in
     UNROLL for (int v = 0; v < vectors; v++) {
       vec w = load(weights + tap + v * LANES), dw = load(dweights + tap + v * LANES);
       UNROLL for (int p = 0; p < pixels; p++) {
-        vec g = in_register(load_part(grad + p * pitch + v * LANES, count));
+        vec g = in_register(load_first(grad + p * pitch + v * LANES, count));
         sums[p][v] += g * w;
         dw += g * x[p][v];
       }
@@ -85,7 +85,7 @@ INLINE void backward_tile(const Job *job, const Run *run, i64 at, int pixels, in
     fetch(first_grad, (next_source + p) * pitch);
     fetch(call->x, (pixel + p * run->step + call->window.width.input) * call->x_pitch + c);
     fetch(dx, call->window.width.input * call->channels + p * step);
-    UNROLL for (int v = 0; v < vectors; v++) store_part(dx + p * step + v * LANES, sums[p][v], count);
+    UNROLL for (int v = 0; v < vectors; v++) store_first(dx + p * step + v * LANES, sums[p][v], count);
   }
 }
 

@@ -22,24 +22,24 @@ INLINE void forward_vector(const MaxPool *call, const Run *run, i64 at, i64 c, i
   const float *x = call->source + at * run->source_step * call->pitch + c;
   vec best = splat(-__builtin_inff()), winner = splat((float)run->taps[0]);
   for (i64 t = 0; t < run->count; t++) {
-    vec value = load_part(x + run->sources[t] * call->pitch, count);
+    vec value = load_first(x + run->sources[t] * call->pitch, count);
     mask wins = (value > best) | (value != value);
     best = choose(wins, value, best);
     winner = choose(wins, splat((float)run->taps[t]), winner);
   }
   i64 place = (run->pixel + at) * call->channels + c;
-  store_part(call->result + place, best, count);
-  store_part(call->winners + place, winner, count);
+  store_first(call->result + place, best, count);
+  store_first(call->winners + place, winner, count);
 }
 
 INLINE void backward_vector(const MaxPool *call, const Run *run, i64 at, i64 c, i64 count) {
   vec sum = {0};
   for (i64 t = 0; t < run->count; t++) {
     i64 source = run->sources[t] + at;
-    mask won = load_part(call->winners + source * call->channels + c, count) == (float)run->taps[t];
-    sum += (vec)(won & (mask)load_part(call->source + source * call->pitch + c, count));
+    mask won = load_first(call->winners + source * call->channels + c, count) == (float)run->taps[t];
+    sum += (vec)(won & (mask)load_first(call->source + source * call->pitch + c, count));
   }
-  store_part(call->result + (run->pixel + at * run->step) * call->channels + c, sum, count);
+  store_first(call->result + (run->pixel + at * run->step) * call->channels + c, sum, count);
 }
 
 static void forward_run(const void *context, const Run *run) {

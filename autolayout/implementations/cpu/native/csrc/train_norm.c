@@ -24,13 +24,14 @@ typedef struct {
 
 // Float sums are taken about the strip's first row, where they lose nothing to a large mean.
 INLINE void sum_vector(const float *x, const float *first, float *strip, i64 padded, i64 c, i64 count) {
-  vec offset = load_part(x + c, count) - load_part(first + c, count);
+  vec offset = load_first(x + c, count) - load_first(first + c, count);
   add_to(strip + c, offset);
   add_to(strip + padded + c, offset * offset);
 }
 
 INLINE void end_shifted_strip(const float *first, i64 rows, float *strip, double *sums, i64 padded, i64 c, i64 count) {
-  wide_vec shift = WIDEN(load_part(first + c, count)), sum = WIDEN(load(strip + c)), total = shift * (double)rows + sum;
+  wide_vec shift = WIDEN(load_first(first + c, count)), sum = WIDEN(load(strip + c)),
+           total = shift * (double)rows + sum;
   WIDE_AT(sums + c) += total;
   WIDE_AT(sums + padded + c) += WIDEN(load(strip + padded + c)) + shift * (total + sum);
   store(strip + c, splat(0.0f));
@@ -92,9 +93,10 @@ static void find_statistics(const void *arguments, i64 sample, i64 worker) {
 INLINE void apply_vector(const NormForward *call, int kind, const Column *columns, i64 row, i64 c, i64 count) {
   const Norm *norm = &call->norm;
   const Column *column = column_at(columns, c);
-  vec z = normalized(column, load_part(norm->x + row * norm->x_pitch + c, count) - column->mean);
-  if (call->residual) z += load_part(call->residual + row * call->residual_pitch + c, count);
-  store_part(call->y + row * norm->channels + c, activate(kind, z, column->a, splat((float)norm->activation.b)), count);
+  vec z = normalized(column, load_first(norm->x + row * norm->x_pitch + c, count) - column->mean);
+  if (call->residual) z += load_first(call->residual + row * call->residual_pitch + c, count);
+  store_first(call->y + row * norm->channels + c, activate(kind, z, column->a, splat((float)norm->activation.b)),
+              count);
 }
 
 static void apply_rows(const void *arguments, i64 task, i64 worker) {

@@ -28,9 +28,9 @@ typedef struct {
 
 INLINE void fill_column(const Norm *norm, i64 sample, Column *columns, i64 c, i64 count) {
   const float *mean = norm->statistics + sample * norm->channels + c;
-  vec inverse = load_part(mean + norm->samples * norm->channels, count);
+  vec inverse = load_first(mean + norm->samples * norm->channels, count);
   columns[c / LANES] =
-      (Column){load_part(mean, count), inverse * load_or(norm->weight, c, count, 1.0f),
+      (Column){load_first(mean, count), inverse * load_or(norm->weight, c, count, 1.0f),
                load_or(norm->bias, c, count, 0.0f), load_or(norm->slope, c, count, (float)norm->activation.a)};
 }
 

@@ -39,14 +39,14 @@ INLINE void sum_vector(const NormBackward *call, int kind, const Column *columns
                        i64 c, i64 count) {
   const Norm *norm = &call->norm;
   const Column *column = column_at(columns, c);
-  vec offset = load_part(norm->x + row * norm->x_pitch + c, count) - column->mean;
-  vec dz = load_part(call->grad + row * call->grad_pitch + c, count);
+  vec offset = load_first(norm->x + row * norm->x_pitch + c, count) - column->mean;
+  vec dz = load_first(call->grad + row * call->grad_pitch + c, count);
   if (kind != IDENTITY) {
     vec z =
-        kind == CLAMP && call->y ? load_part(call->y + row * norm->channels + c, count) : normalized(column, offset);
+        kind == CLAMP && call->y ? load_first(call->y + row * norm->channels + c, count) : normalized(column, offset);
     if (kind == LEAKY_RELU) add_to(strip + SLOPE_SUM * padded + c, choose(z > 0.0f, splat(0.0f), z * dz));
     dz = activation_gradient(kind, z, dz, column->a, splat((float)norm->activation.b));
-    store_part(call->dz + row * norm->channels + c, dz, count);
+    store_first(call->dz + row * norm->channels + c, dz, count);
   }
   add_to(strip + PLAIN_SUM * padded + c, dz);
   add_to(strip + CENTRED_SUM * padded + c, dz * offset);
@@ -118,12 +118,12 @@ INLINE void apply_vector(const NormBackward *call, const Column *columns, const 
                          i64 c, i64 count) {
   const Norm *norm = &call->norm;
   const Column *column = column_at(columns, c);
-  vec dx = load_part(call->grad + row * call->grad_pitch + c, count) * column->scale;
+  vec dx = load_first(call->grad + row * call->grad_pitch + c, count) * column->scale;
   if (!norm->frozen) {
-    vec offset = load_part(norm->x + row * norm->x_pitch + c, count) - column->mean;
-    dx += offset * load_part(factors + c, count) + load_part(factors + padded + c, count);
+    vec offset = load_first(norm->x + row * norm->x_pitch + c, count) - column->mean;
+    dx += offset * load_first(factors + c, count) + load_first(factors + padded + c, count);
   }
-  store_part(call->dx + row * norm->channels + c, dx, count);
+  store_first(call->dx + row * norm->channels + c, dx, count);
 }
 
 static void apply_rows(const void *arguments, i64 task, i64 worker) {

@@ -51,7 +51,7 @@ static void pack_by_outputs(const Pack own, i64 task) {
         vec rows[LANES];
         UNROLL for (int i = 0; i < LANES; i++) {
           fetch(source, (i + LANES) * p->output_stride + at);
-          rows[i] = load_part(source + i * p->output_stride + at, length - at);
+          rows[i] = load_first(source + i * p->output_stride + at, length - at);
         }
         transpose(rows);
         UNROLL for (int i = 0; i < LANES; i++) {

@@ -35,11 +35,11 @@ INLINE void find_pixel(const Resample *call, i64 image, i64 d, i64 h, i64 w, flo
       for (i64 k = width->starts[w]; k < width->starts[w + 1]; k++) {
         const float *x = call->x + (row * width->inputs + width->sources[k]) * call->pitch + c;
         float weight = row_weight * width->weights[k];
-        UNROLL for (int v = 0; v < vectors; v++) sums[v] += weight * load_part(x + v * LANES, count);
+        UNROLL for (int v = 0; v < vectors; v++) sums[v] += weight * load_first(x + v * LANES, count);
       }
     }
   }
-  UNROLL for (int v = 0; v < vectors; v++) store_part(y + c + v * LANES, sums[v], count);
+  UNROLL for (int v = 0; v < vectors; v++) store_first(y + c + v * LANES, sums[v], count);
 }
 
 static void find_rows(const void *arguments, i64 task, i64 worker) {

@@ -23,9 +23,9 @@ typedef struct {
 } Job;
 
 INLINE void backward_vector(const Scale *call, const float *scale, float *strip, i64 row, i64 c, i64 count) {
-  vec grad = load_part(call->grad + row * call->grad_pitch + c, count);
-  store_part(call->dx + row * call->channels + c, grad * load_part(scale + c, count), count);
-  add_to(strip + c, grad * load_part(call->x + row * call->x_pitch + c, count));
+  vec grad = load_first(call->grad + row * call->grad_pitch + c, count);
+  store_first(call->dx + row * call->channels + c, grad * load_first(scale + c, count), count);
+  add_to(strip + c, grad * load_first(call->x + row * call->x_pitch + c, count));
 }
 
 static void backward(const void *arguments, i64 task, i64 worker) {

@@ -51,7 +51,7 @@ static void write_rows(const Job *job, const Block *block, i64 first, i64 end, f
     float *sums = block->sums + output * block->pitch, *row = dweight + output * call->inputs * taps;
     for (i64 part = 1; part < call->parts; part++) {
       const float *more = sums + part * call->output_block * block->pitch;
-      for (i64 i = 0; i < length; i += LANES) store(sums + i, load(sums + i) + load_part(more + i, length - i));
+      for (i64 i = 0; i < length; i += LANES) store(sums + i, load(sums + i) + load_first(more + i, length - i));
     }
     if (taps == 1 && length) {
       memcpy(row, sums, sizeof(float) * (size_t)length);

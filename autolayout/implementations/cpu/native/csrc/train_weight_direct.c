@@ -19,7 +19,7 @@ i64 direct_scratch(const WeightGradient *call) {
 INLINE void copy_row(float *to, const float *from, i64 count) {
   i64 i = 0;
   _Pragma("GCC unroll 2") for (; i + LANES <= count; i += LANES) store(to + i, load(from + i));
-  if (i < count) store(to + i, load_part(from + i, (count - i) & (LANES - 1)));
+  if (i < count) store(to + i, load_first(from + i, (count - i) & (LANES - 1)));
 }
 
 static void find_corners(const Window *window, i64 first, i64 count, Corner *corners) {

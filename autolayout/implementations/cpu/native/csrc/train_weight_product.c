@@ -48,7 +48,7 @@ INLINE void tile(const Product *product, int rows, int vectors, const float *a, 
     UNROLL for (int v = 0; v < vectors; v++) {
       float *to = c + r * c_pitch + v * LANES;
       i64 count = v == vectors - 1 ? last : LANES;
-      store_part(to, add ? sums[r][v] + load_part(to, count) : sums[r][v], count);
+      store_first(to, add ? sums[r][v] + load_first(to, count) : sums[r][v], count);
     }
   }
 }

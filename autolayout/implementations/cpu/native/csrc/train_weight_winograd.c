@@ -64,7 +64,7 @@ INLINE void transform_vector(const Square *square, int side, int inside, float *
       i64 column = square->left + j;
       int exists = inside || ((uint64_t)row < (uint64_t)square->height && (uint64_t)column < (uint64_t)square->width);
       line[j] =
-          exists ? load_part(square->plane + (row * square->width + column) * square->pitch + c, count) : splat(0.0f);
+          exists ? load_first(square->plane + (row * square->width + column) * square->pitch + c, count) : splat(0.0f);
     }
     side == 6 ? transform_input(line, half[i]) : transform_gradient(line, half[i]);
   }
@@ -87,13 +87,13 @@ INLINE void transform_square(Square square, int side, i64 channels, float *to, i
 INLINE void finish_vector(const float *sums, i64 plane, float *to, i64 inputs, i64 c, i64 count) {
   vec half[6][3], line[6], done[3];
   UNROLL for (int i = 0; i < 6; i++) {
-    UNROLL for (int j = 0; j < 6; j++) line[j] = load_part(sums + (i * 6 + j) * plane + c, count);
+    UNROLL for (int j = 0; j < 6; j++) line[j] = load_first(sums + (i * 6 + j) * plane + c, count);
     transform_sums(line, half[i]);
   }
   UNROLL for (int j = 0; j < 3; j++) {
     UNROLL for (int i = 0; i < 6; i++) line[i] = half[i][j];
     transform_sums(line, done);
-    UNROLL for (int i = 0; i < 3; i++) store_part(to + (i * 3 + j) * inputs + c, done[i], count);
+    UNROLL for (int i = 0; i < 3; i++) store_first(to + (i * 3 + j) * inputs + c, done[i], count);
   }
 }
 

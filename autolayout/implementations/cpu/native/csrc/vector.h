@@ -41,6 +41,12 @@ INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec load(const float *from) { return *(const unaligned_vec *)from; }
 INLINE void store(float *to, vec value) { *(unaligned_vec *)to = value; }
 
+INLINE mask lane_numbers(void) {
+  mask numbers = {0};
+  UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
 // Copy fewer than LANES floats, in pieces of fixed sizes so that no library call is made.
 INLINE void copy_few(float *to, const float *from, i64 count) {
   UNROLL for (int piece = LANES / 2; piece; piece /= 2) {
@@ -52,12 +58,25 @@ INLINE void copy_few(float *to, const float *from, i64 count) {
   }
 }
 
+// AddressSanitizer does not check masked loads and stores, so its build does without them.
+#if defined(X86) && !defined(__SANITIZE_ADDRESS__)
+#define MASKED_LANES LANES
+#else
+#define MASKED_LANES 0
+#endif
+
 // Load `count` floats, at most LANES. The other lanes are zero, and the memory after them is not touched.
 INLINE vec load_first(const float *from, i64 count) {
   if (count >= LANES) return load(from);
+#if MASKED_LANES == 16
+  return _mm512_maskz_loadu_ps((__mmask16)((1 << count) - 1), from);
+#elif MASKED_LANES == 8
+  return _mm256_maskload_ps(from, (__m256i)(lane_numbers() < (int32_t)count));
+#else
   float lanes[LANES] = {0};
   copy_few(lanes, from, count);
   return load(lanes);
+#endif
 }
 
 // Store the first `count` lanes, at most LANES.
@@ -66,9 +85,13 @@ INLINE void store_first(float *to, vec value, i64 count) {
     store(to, value);
     return;
   }
+#if MASKED_LANES == 16
+  _mm512_mask_storeu_ps(to, (__mmask16)((1 << count) - 1), value);
+#else  // AVX2 has a masked store too, but it is slow on AMD's processors
   float lanes[LANES];
   store(lanes, value);
   copy_few(to, lanes, count);
+#endif
 }
 
 INLINE vec choose(mask condition, vec yes, vec no) { return (vec)((condition & (mask)yes) | (~condition & (mask)no)); }
@@ -116,6 +139,19 @@ INLINE vec absolute(vec x) { return (vec)((mask)x & 0x7fffffff); }
 // The lanes of a and b in turns: from their lower halves, and from their upper halves.
 INLINE vec zip_low(vec a, vec b) { return (vec){ZIPPED(0)}; }
 INLINE vec zip_high(vec a, vec b) { return (vec){ZIPPED(LANES / 2)}; }
+
+// Lane i of the result is x[from[i]]. It must come from the same half of the vector as i.
+INLINE vec shuffle_in_halves(vec x, mask from) {
+#if defined(X86) && LANES == 16
+  return _mm512_permutexvar_ps((__m512i)from, x);
+#elif defined(X86) && LANES == 8
+  return _mm256_permutevar_ps(x, (__m256i)from);
+#else
+  vec result = x;
+  UNROLL for (int lane = 0; lane < LANES; lane++) result[lane] = x[from[lane]];
+  return result;
+#endif
+}
 
 INLINE float sum_lanes(vec x) {
   typedef float four __attribute__((vector_size(16)));

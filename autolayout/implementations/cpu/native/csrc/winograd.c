@@ -3,8 +3,8 @@
 // A tile of (side + 2)^2 inputs is transformed into as many planes. Each plane is one matrix product with transformed
 // weights, and the planes are transformed back. A 3-D kernel's depth joins the input channels in that product.
 // out = activation(convolution(in) + bias + second).
-// Contract: at least LANES input and output channels, `block` <= MOST_TILES, and scratch memory as winograd.py computes
-// it. A NaN or an infinity would spread over its whole tile, so meeting one sets `not_finite`.
+// Contract: a group has at least LANES input and output channels, `block` <= MOST_TILES, and the scratch memory is as
+// convolution.py computes it. A NaN or an infinity would spread over its whole tile, so meeting one sets `not_finite`.
 #include "call.h"
 #include "product.h"
 
@@ -18,7 +18,7 @@
 typedef struct {
   i64 side;  // of a tile's outputs
   Extent in, out, padding;
-  i64 kernel_depth, inputs, outputs;
+  i64 kernel_depth, groups, inputs, outputs;  // the channels are those of one group
   const float *weights, *bias;
   const float *zeros;  // as many as the larger channel count
   i64 block, parts;    // a task takes `block` tiles, and one of `parts` shares of the output channels
@@ -181,26 +181,37 @@ INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, 
   if (sum_lanes(check) != 0.0f) __atomic_store_n(call->not_finite, 1, __ATOMIC_RELAXED);
 }
 
+INLINE i64 tasks_for_a_group(const Call *call, const Winograd *w) {
+  i64 tiles = call->images * w->out.depth * divide_up(w->out.height, w->side) * divide_up(w->out.width, w->side);
+  return divide_up(tiles, w->block) * w->parts;
+}
+
 static void convolve_block(const void *context, i64 task, i64 worker) {
-  const Job *job = context;
-  const Winograd *w = job->arguments;
-  if (w->side == 2) {
-    convolve_tiles(2, job->call, w, task, worker);
+  // Each group is a convolution of its own, on a slice of the channels.
+  Call call = *((const Job *)context)->call;
+  Winograd w = *(const Winograd *)((const Job *)context)->arguments;
+  i64 tasks = tasks_for_a_group(&call, &w), group = task / tasks, planes = (w.side + 2) * (w.side + 2);
+  call.in.data += group * w.inputs;
+  call.out.data += group * w.outputs;
+  if (call.second.data) call.second.data += group * w.outputs;
+  w.bias += group * w.outputs;
+  w.weights += group * planes * w.kernel_depth * w.inputs * divide_up(w.outputs, LANES) * LANES;
+  if (w.side == 2) {
+    convolve_tiles(2, &call, &w, task % tasks, worker);
   } else {
-    convolve_tiles(4, job->call, w, task, worker);
+    convolve_tiles(4, &call, &w, task % tasks, worker);
   }
 }
 
 EXPORT void al_winograd(const Call *call, const Winograd *w) {
-  i64 tiles = call->images * w->out.depth * divide_up(w->out.height, w->side) * divide_up(w->out.width, w->side);
-  run_tasks(call, w, call->threads, divide_up(tiles, w->block) * w->parts, convolve_block);
+  run_tasks(call, w, call->threads, w->groups * tasks_for_a_group(call, w), convolve_block);
 }
 
 // Transform weights that pack.c has packed. A panel's [depth][3][3][input] becomes [plane][depth][input].
 typedef struct {
   float *transformed;
   const float *packed;
-  i64 side, kernel_depth, inputs, outputs;
+  i64 side, kernel_depth, groups, inputs, outputs;
 } Weights;
 
 INLINE void transform_panel(const int side, const Weights *w, const float *from, float *to, i64 width) {
@@ -221,19 +232,21 @@ INLINE void transform_panel(const int side, const Weights *w, const float *from,
   }
 }
 
-static void transform_unit(const void *arguments, i64 unit, i64 worker) {
+static void transform_unit(const void *arguments, i64 task, i64 worker) {
   (void)worker;
   const Weights *w = arguments;
   i64 vectors = divide_up(w->outputs, LANES), size = w->kernel_depth * w->inputs * LANES;
+  i64 group = task / units_in(vectors), unit = task % units_in(vectors);
   for (i64 v = unit_start(unit, vectors); v < unit_start(unit + 1, vectors); v += panel_width(vectors - v)) {
+    i64 at = (group * vectors + v) * size;
     if (w->side == 2) {
-      transform_panel(2, w, w->packed + v * 9 * size, w->transformed + v * 16 * size, panel_width(vectors - v));
+      transform_panel(2, w, w->packed + at * 9, w->transformed + at * 16, panel_width(vectors - v));
     } else {
-      transform_panel(4, w, w->packed + v * 9 * size, w->transformed + v * 36 * size, panel_width(vectors - v));
+      transform_panel(4, w, w->packed + at * 9, w->transformed + at * 36, panel_width(vectors - v));
     }
   }
 }
 
 EXPORT void al_winograd_weights(const Weights *w, i64 threads) {
-  parallel(threads, units_in(divide_up(w->outputs, LANES)), transform_unit, w);
+  parallel(threads, w->groups * units_in(divide_up(w->outputs, LANES)), transform_unit, w);
 }

@@ -20,7 +20,7 @@ from autolayout.implementations.cpu.native.builder import NO_ACTIVATION, Activat
 from autolayout.implementations.cpu.native.convolution import convolve
 from autolayout.implementations.cpu.native.program import Program
 from autolayout.implementations.cpu.native.training import calls
-from autolayout.implementations.cpu.native.values import Input, in_3d
+from autolayout.implementations.cpu.native.values import Input
 from autolayout.implementations.geometry import Geometry
 
 
@@ -33,6 +33,12 @@ class _Place:
 
     def data_ptr(self) -> int:
         return self.address
+
+
+def _offsets(weight: torch.Tensor) -> torch.Tensor:
+    """Return a tensor of a weight's shape and strides, which holds each element's offset from the first."""
+    reach = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    return torch.arange(reach + 1, device="cpu").as_strided(weight.shape, weight.stride())
 
 
 class _ScratchWeights(weights.ConvolutionWeights):
@@ -54,15 +60,21 @@ class _ScratchWeights(weights.ConvolutionWeights):
         self.floats += -(-floats // 16) * 16
         return place
 
+    def _gathered(self, offsets: torch.Tensor) -> Any:
+        """Return a place that ``fill`` fills with the weights at these offsets. That suits small weights only."""
+        self._gathers.append((self.floats, offsets.flatten()))
+        return self._take(offsets.numel())
+
+    def _pack_depthwise(self, weight: torch.Tensor) -> Any:
+        return self._gathered(super()._pack_depthwise(_offsets(weight)))
+
     def _pack(self, weight: torch.Tensor, tap_offsets: list[int]) -> Any:
         lanes, groups = library.lanes(), self.geometry.groups
         inputs, outputs = self.inputs // groups, self.outputs // groups
-        if self.narrow:  # these are few, so gather them through the offset of each
-            reach = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-            offsets = torch.arange(reach + 1, device="cpu").as_strided(weight.shape, weight.stride())
-            order = super()._pack(offsets, tap_offsets).flatten() if tap_offsets else offsets.new_zeros(0)
-            self._gathers.append((self.floats, order))
-            return self._take(len(order))
+        if self.narrow:
+            if not tap_offsets:
+                return self._take(0)
+            return self._gathered(super()._pack(_offsets(weight), tap_offsets))
         place = self._take(groups * len(tap_offsets) * inputs * -(-outputs // lanes) * lanes)
         strides = weight.stride()[1::-1] if self.geometry.transposed else weight.stride()[:2]
         sizes = groups, outputs, inputs, len(tap_offsets), weight.stride(0) * (weight.shape[0] // groups), *strides
@@ -74,8 +86,7 @@ class _ScratchWeights(weights.ConvolutionWeights):
         if side not in self._transforms:
             packed: Any = self.phases[0].packed
             place = self._take(packed.floats // 9 * (side + 2) ** 2)
-            sizes = side, in_3d(self.geometry.kernel)[0], self.inputs, self.outputs
-            self._transforms[side] = place, weights._WINOGRAD.pack(place.address, packed.address, *sizes)
+            self._transforms[side] = place, self._transform_arguments(side, place.address)
         return self._transforms[side][0]
 
     def fill(self, memory: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
