@@ -14,7 +14,19 @@ from benchmarks import harness, models
 
 _PEERS = {"inference": ["compile", "compile_frozen", "onnxruntime", "openvino"], "training": []}
 _MOST_ERROR = 1e-2
+_SIDE = 1536  # of the matrices that give the GEMM floor
 _WORKLOADS = {**models.CPU, **models.OTHERS}
+
+
+def _flops_per_second() -> float:
+    """Return the rate of a large matrix product: as a matmul or as a 1x1 convolution, whichever torch runs faster.
+
+    They use different libraries, and MKL's matmul does without AVX-512 on AMD's processors.
+    """
+    square = torch.randn(_SIDE, _SIDE)
+    image, weight = square.view(1, 32, -1, _SIDE).permute(0, 3, 1, 2), square[:, :, None, None]
+    products = (lambda: square @ square), (lambda: torch.conv2d(image, weight))
+    return 2 * _SIDE**3 / min(statistics.median(harness.timed(product) for _ in range(7)) for product in products)
 
 
 def floor_seconds(workload: models.Workload, training: bool) -> float:
@@ -23,12 +35,10 @@ def floor_seconds(workload: models.Workload, training: bool) -> float:
     The FLOPs are those of the model as written, so Winograd's algorithm can go below the floor. A training step counts
     as three forward passes, because torch 2.14's counter takes a grouped convolution's weight gradient for a dense one.
     """
-    model, square = workload[0]().train(training), torch.randn(1536, 1536)
+    model = workload[0]().train(training)
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         model(torch.randn(workload[1]))
-    flops = counter.get_total_flops() * (3 if training else 1)
-    product = statistics.median(harness.timed(lambda: square @ square) for _ in range(7))
-    return flops / (2 * len(square) ** 3) * product
+    return counter.get_total_flops() * (3 if training else 1) / _flops_per_second()
 
 
 def best_peer(row: dict[str, harness.Result]) -> str:
