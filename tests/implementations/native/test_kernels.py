@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from autolayout.implementations.cpu.native import activations, convolution, library, moves, pools, program
@@ -166,9 +166,14 @@ def test_sums_that_are_done_in_chunks(taps, inputs, outputs, ending, run):
 
 
 def test_winograd():
-    seen = set()
+    seen, rest = set(), (Ending(None, "relu", ()), ("dense", None, 0))
 
+    # Small tiles win only on thin images, so these examples make sure of both tile sizes at every vector width.
     @examples(80)
+    @example((), (3, 64, 2, 22), (64, 1, False, True), 1, *rest)
+    @example((), (3, 64, 2, 22), (64, 1, False, True), 2, *rest)
+    @example((), (3, 64, 20, 20), (64, 1, False, True), 1, *rest)
+    @example((), (3, 64, 20, 20), (64, 1, False, True), 2, *rest)
     @given(
         st.sampled_from([(), (), (1,), (3,)]),
         st.tuples(st.integers(1, 3), st.integers(16, 150), st.integers(3, 23), st.integers(3, 23)),
