@@ -8,6 +8,7 @@ import pickle
 import threading
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -141,6 +142,7 @@ UNWATCHED = {
     "clock through a partial": ("T = 1e12; f = functools.partial(time.time)", "1 if f() < T else 3", "T = 0"),
     "huge list": ("L = [1] * 5000", "L[-1]", "L[-1] = 3"),
     "global tensor": ("T = torch.ones(())", "T", "T = T * 3"),
+    "numpy setting": ("", "3 if np.geterr()['under'] == 'warn' else 1", "np.seterr(under='warn')"),
     "log level": ("L = logging.Logger('a', 1)", "L.getEffectiveLevel()", "L.setLevel(3)"),
 }
 
@@ -158,8 +160,9 @@ def test_a_change_takes_effect(name, monkeypatch):
     torch.testing.assert_close(fast(x), around(fast, x, lambda h: h))
     assert_one_graph(fast, capture) if name in WATCHED else assert_children_have_graphs(capture)
     scope["self"] = fast
-    exec(change, scope)
-    torch.testing.assert_close(fast(x), around(fast, x, lambda h: h * 3))
+    with np.errstate():  # which undoes a change to NumPy's settings
+        exec(change, scope)
+        torch.testing.assert_close(fast(x), around(fast, x, lambda h: h * 3))
 
 
 @torch.no_grad()
