@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 QUIETLY := --quiet --disable-pip-version-check
 PIP := $(BIN)/python -m pip install $(QUIETLY)
 CORE_TESTS := tests/test_api.py tests/test_formats.py tests/test_devices.py tests/plan tests/measure \
-	tests/sandbox tests/verify tests/runtime tests/rewrite/test_module.py tests/capture/test_hazards.py \
+	tests/sandbox tests/verify tests/core tests/copies tests/weights tests/guards/test_fast_check.py tests/rewrite/test_module.py tests/capture/test_hazards.py \
 	tests/implementations/test_inference.py tests/implementations/test_training.py \
 	tests/profiling/test_live_cpu.py tests/profiling/test_live_cuda.py
 

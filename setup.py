@@ -13,9 +13,9 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-PACKAGE = "autolayout.implementations.cpu.native"
+PACKAGE = "autolayout.implementations.native"
 SOURCES = Path(*PACKAGE.split("."), "csrc")
-CHECKSUM = zlib.crc32(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))))
+CHECKSUM = zlib.crc32(b"".join(path.read_bytes() for path in sorted(SOURCES.rglob("*.[ch]"))))
 FLAGS = ["-std=gnu11", "-O2", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
 if platform.machine().lower() in ("x86_64", "amd64"):
     WIDTHS = {4: [], 8: ["-mavx2", "-mfma"], 16: ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"]}
@@ -49,8 +49,8 @@ setup(
     ext_modules=[
         Extension(
             f"{PACKAGE}._lanes{lanes}",
-            sorted(path.as_posix() for path in SOURCES.glob("*.c")),
-            depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+            sorted(path.as_posix() for path in SOURCES.rglob("*.c")),
+            depends=sorted(path.as_posix() for path in SOURCES.rglob("*.h")),
             define_macros=[("LANES", str(lanes)), ("SOURCE_CHECKSUM", f"{CHECKSUM}u")],
             extra_compile_args=FLAGS + instructions,
             libraries=["m"],

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from autolayout.api import fallbacks, optimize, profile, report_of
+    from autolayout.core.layout import apply_channels_last
     from autolayout.errors import FallbackWarning
     from autolayout.implementations import register, registered, unregister
     from autolayout.layers.implementation import Match, Pattern
     from autolayout.report import Report
     from autolayout.rewrite.coverage import coverage
     from autolayout.rewrite.module import unwrap
-    from autolayout.runtime.layout import apply_channels_last
     from autolayout.sandbox.calls import record
 
 __version__ = "0.1.0"
@@ -41,7 +41,7 @@ _HOMES = {
     "Match": "layers.implementation",
     "Pattern": "layers.implementation",
     "Report": "report",
-    "apply_channels_last": "runtime.layout",
+    "apply_channels_last": "core.layout",
     "coverage": "rewrite.coverage",
     "fallbacks": "api",
     "optimize": "api",

@@ -17,12 +17,12 @@ import torch
 import torch.nn.functional as F
 
 from autolayout import devices
+from autolayout.core.layout import to_channels_last
 from autolayout.errors import brief
 from autolayout.implementations.cuda import toolkit
-from autolayout.implementations.geometry import Geometry
-from autolayout.implementations.norm_chains import Ending
+from autolayout.implementations.patterns.geometry import Geometry
+from autolayout.implementations.patterns.norm import Epilogue
 from autolayout.implementations.portable import padding, stem, upsampling
-from autolayout.runtime.layout import to_channels_last
 
 _ROUNDS, _CALLS = 5, 10
 _TOLERANCE = 0.05  # of the result's norm; ReLUs that rounding flips are most of it
@@ -59,7 +59,7 @@ class Cases:
         first, residual, bias = self.image(*shape), self.image(*shape), self.weight(shape[1])
         second = first.clone()  # both work in place
         return Case(
-            lambda: finish(first, bias, residual, Ending(activation="relu")),
+            lambda: finish(first, bias, residual, Epilogue(activation="relu")),
             lambda: second.add_(bias[:, None, None]).add_(residual).relu_(),
             3 * first.nbytes,
         )
@@ -81,13 +81,13 @@ class Cases:
         kind = self.dtype if groups else torch.float32
         gain, offset = (torch.rand(channels, device=self.device, dtype=kind, requires_grad=True) for _ in range(2))
         if groups:
-            norm, passes = Norm(channels // groups, 1e-5, Ending(activation="silu"), self.dtype), 3 + 5 * backward
+            norm, passes = Norm(channels // groups, 1e-5, Epilogue(activation="silu"), self.dtype), 3 + 5 * backward
             ours = partial(normalize, norm, x, None, gain, offset, None)
 
             def torchs() -> torch.Tensor:  # the next convolution would convert it back
                 return to_channels_last(F.silu(F.group_norm(x, groups, gain, offset)))
         else:
-            norm, passes = Norm(1, 1e-5, Ending(activation="relu"), self.dtype, True, 0.1), 4 + 7 * backward
+            norm, passes = Norm(1, 1e-5, Epilogue(activation="relu"), self.dtype, True, 0.1), 4 + 7 * backward
             residual, running = self.image(*shape).requires_grad_(), (torch.ones_like(gain), torch.ones_like(gain))
             ours = partial(normalize, norm, x, None, gain, offset, residual, running)
 

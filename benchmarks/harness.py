@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import autolayout
 from autolayout import devices
-from autolayout.runtime.layout import FORMATS
+from autolayout.core.layout import FORMATS
 from benchmarks.models import Workload
 
 

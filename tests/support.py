@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import autolayout
-from autolayout.implementations.cpu.native import library
+from autolayout.implementations.native import library
 
 # What an ordinary float32 convolution gets in inference on the CPU, where nothing is timed.
 CONV = "packed_conv" if library.available() else "native_conv"

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from autolayout.capture.operators import names, op_name
-from autolayout.capture.program import Fact, info, values_in
+from autolayout.capture.program import TensorMeta, info, values_in
 
 # Whether these return a view or a copy depends on the strides of their input.
 MAY_ALIAS = names("reshape reshape_as flatten ravel contiguous to type_as float einsum")
 
 
 def holds_tensors(node: fx.Node) -> bool:
-    return node.op == "get_attr" or any(isinstance(value, Fact) for value in values_in(info(node).value))
+    return node.op == "get_attr" or any(isinstance(value, TensorMeta) for value in values_in(info(node).value))
 
 
 @dataclass(eq=False)
@@ -56,22 +56,22 @@ def analyse(graph: fx.Graph) -> Aliasing:
     groups: dict[fx.Node, Group] = {}
     external_writers = set()
     for node, index in position.items():
-        facts, inputs = info(node), node.all_input_nodes
+        meta, inputs = info(node), node.all_input_nodes
         tensors = [value for value in inputs if value in groups]
-        escapes = facts.opaque or node.op == "output"
+        escapes = meta.opaque or node.op == "output"
         renewed = False
         # Untraced code may write to anything that it is given.
-        for target in tensors if facts.opaque else [inputs[i] for i in facts.writes]:
+        for target in tensors if meta.opaque else [inputs[i] for i in meta.writes]:
             group = groups[target]
             group.writes.append(index)
-            if group.external and not facts.opaque:
+            if group.external and not meta.opaque:
                 external_writers.add(node)
             if group.external or group.fragile or group.last_use > index:
-                group.shared_write |= not (facts.opaque and target.op == "get_attr" and not facts.writes)
+                group.shared_write |= not (meta.opaque and target.op == "get_attr" and not meta.writes)
                 group.writers.append(node)
             else:
-                renewed = facts.in_place
-        if facts.opaque and facts.writes:
+                renewed = meta.in_place
+        if meta.opaque and meta.writes:
             external_writers.add(node)
         if escapes:
             # Whoever receives two aliases, or an alias of something of theirs, may write to one and read the other.
@@ -86,9 +86,9 @@ def analyse(graph: fx.Graph) -> Aliasing:
         if not holds_tensors(node):
             continue
         last_use = max((position[user] for user in node.users), default=index)
-        groups[node] = Group([node], last_use, external=facts.opaque or node.op in ("placeholder", "get_attr"))
+        groups[node] = Group([node], last_use, external=meta.opaque or node.op in ("placeholder", "get_attr"))
         groups[node].fragile = op_name(node) in MAY_ALIAS
-        sources = [] if renewed else [inputs[i] for i in facts.aliases] + tensors[: groups[node].fragile]
+        sources = [] if renewed else [inputs[i] for i in meta.aliases] + tensors[: groups[node].fragile]
         for source in sources:
             _merge(groups, groups[source], groups[node])
     return Aliasing(position, groups, external_writers)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from autolayout.capture.numbers import Traced, concrete, traced
-from autolayout.capture.program import Info
+from autolayout.capture.numbers import TracedNumber, concrete, traced
+from autolayout.capture.program import NodeInfo
 from autolayout.capture.tracer import Tracer, is_plain, tensors_in
-from autolayout.runtime.arguments import CONSTANTS, Unsupported, build_record, is_record
-from autolayout.runtime.view import is_python_class
+from autolayout.core.arguments import CONSTANTS, Unsupported, build_record, is_record
+from autolayout.guards.object_info import is_python_class
 
 
 def trace_numbers(tracer: Tracer, call: tuple[tuple, dict], from_sample: bool) -> tuple[tuple, dict]:
@@ -23,13 +23,13 @@ def trace_numbers(tracer: Tracer, call: tuple[tuple, dict], from_sample: bool) -
 
     def trace(value: Any) -> Any:
         kind = type(value)
-        if isinstance(value, Traced) or kind in (int, float):
+        if isinstance(value, TracedNumber) or kind in (int, float):
             return traced(tracer, tracer.outside(concrete(value)), concrete(value))
         if kind is torch.Size:
             return kind([trace(item) for item in value])
         if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
             return tuple.__new__(kind, map(trace, value))
-        if from_sample and id(value) not in seen and value not in tracer.ledger:
+        if from_sample and id(value) not in seen and value not in tracer.mutations:
             seen.add(id(value))
             if kind is list:
                 value[:] = map(trace, value)
@@ -57,10 +57,10 @@ def _output(tracer: Tracer, value: Any, seen: set[int], used: dict[int, fx.Node]
     kind = type(value)
     if isinstance(value, torch.Tensor) and vars(value):
         raise Unsupported("a tensor with attributes")
-    if isinstance(value, (torch.Tensor, Traced)) or kind in (*CONSTANTS, int, float):
+    if isinstance(value, (torch.Tensor, TracedNumber)) or kind in (*CONSTANTS, int, float):
         return tracer.argument(value, used)
     if not isinstance(value, tuple):
-        if id(value) in seen or isinstance(value, enum.Enum) or value in tracer.ledger:
+        if id(value) in seen or isinstance(value, enum.Enum) or value in tracer.mutations:
             raise Unsupported(f"a {kind.__name__} that exists outside the call")
         seen.add(id(value))
     if isinstance(value, tuple) or kind is list:
@@ -76,10 +76,10 @@ def _output(tracer: Tracer, value: Any, seen: set[int], used: dict[int, fx.Node]
     else:
         raise Unsupported(f"a {kind.__name__}")
     state = {key: _output(tracer, item, seen, used) for key, item in getattr(value, "__dict__", {}).items()}
-    facts = Info(None, tracer.frame.path, opaque=True)
+    meta = NodeInfo(None, tracer.frame.path, opaque=True)
     if is_python_class(kind):
         tracer.frame.rely_on(kind)
-    return tracer.add("call_function", build_record, (kind, items, state), {}, facts)
+    return tracer.add("call_function", build_record, (kind, items, state), {}, meta)
 
 
 def classes_in(arguments: Any) -> list[type]:
@@ -99,7 +99,7 @@ def containers(structure: Any) -> Any:
 
 
 def _mutables(value: Any, depth: int = 0) -> list[Any]:
-    if isinstance(value, (torch.Tensor, Traced, nn.Module)) or depth > 8:
+    if isinstance(value, (torch.Tensor, TracedNumber, nn.Module)) or depth > 8:
         return []
     inside = list(value) if isinstance(value, (tuple, list)) else [value[key] for key in _keys(value)]
     inside += vars(value).values() if is_record(value) else ()

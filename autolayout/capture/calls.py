@@ -15,17 +15,17 @@ from torch import nn
 
 from autolayout import private
 from autolayout.capture.boundary import classes_in, containers, graph_output, only_tensors, trace_numbers
-from autolayout.capture.frames import Frame, Obstacle, ambient_state, calls_untraced, source_of, summarize
-from autolayout.capture.numbers import Traced, concrete
+from autolayout.capture.frames import Frame, GraphBreak, ambient_state, calls_untraced, source_of, summarize
+from autolayout.capture.numbers import TracedNumber, concrete
 from autolayout.capture.program import info
 from autolayout.capture.tracer import Pending, Tracer, is_plain
-from autolayout.runtime.arguments import CONSTANTS, Unsupported, flatten_call, positional_names
-from autolayout.runtime.reads import ATTRIBUTE, CALLS_ITSELF, FEATURE, Read
-from autolayout.runtime.state import Replacement, own_forward
+from autolayout.core.arguments import CONSTANTS, Unsupported, flatten_call, positional_names
+from autolayout.core.modules import Replacement, own_forward
+from autolayout.guards.sources import ATTRIBUTE, CALLS_ITSELF, FEATURE, Read
 
 # These take fused paths that a trace would switch off, or talk to other processes.
 _WHOLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder, nn.RNNBase)
-_RUNS_WHOLE = Obstacle("is a torch module that runs as a whole", contained=True)
+_RUNS_WHOLE = GraphBreak("is a torch module that runs as a whole", contained=True)
 # Python and torch look these up on behalf of every call.
 _IMPLICIT_NAMES = ("forward", "_call_impl", "setup_context")
 
@@ -62,7 +62,7 @@ class _Spy(Replacement):
 class CallFollower:
     """Instruments a throwaway copy of the model."""
 
-    def __init__(self, tracer: Tracer, root: nn.Module, in_python: dict[type, Obstacle]) -> None:
+    def __init__(self, tracer: Tracer, root: nn.Module, in_python: dict[type, GraphBreak]) -> None:
         self.tracer, self.in_python = tracer, in_python
         self.paths = {id(module): path for path, module in root.named_modules()}
         self.failed: Frame | None = None
@@ -75,7 +75,7 @@ class CallFollower:
     def call(self, root: nn.Module, method: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Call an entry point of the model, as the outermost frame."""
         with self.tracer.paused():
-            self.tracer.ledger.reach(root, torch.Tensor)
+            self.tracer.mutations.reach(root, torch.Tensor)
         if method == "forward":
             return root(*args, **kwargs)
         with self.tracer.paused():
@@ -86,30 +86,32 @@ class CallFollower:
         return self._follow(root, function, names, args, kwargs, self.in_python.get(type(root)), method)
 
     def _hooked(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        obstacle = Obstacle("has hooks", suggestion="Remove hooks that are not needed.")
-        return self._follow(module, call, (), args, kwargs, obstacle)
+        graph_break = GraphBreak("has hooks", suggestion="Remove hooks that are not needed.")
+        return self._follow(module, call, (), args, kwargs, graph_break)
 
     def _forward(self, module: nn.Module, forward: Callable[..., Any], names: tuple, args: tuple, kwargs: dict) -> Any:
-        obstacle = self.in_python.get(type(module))
+        graph_break = self.in_python.get(type(module))
         if isinstance(module, torch.jit.ScriptModule):
-            obstacle = Obstacle("is a TorchScript module", suggestion="Optimize the module that it was made from.")
+            graph_break = GraphBreak("is a TorchScript module", suggestion="Optimize the module that it was made from.")
         elif _runs_whole(module):
-            obstacle = _RUNS_WHOLE
-        return self._follow(module, forward, names, args, kwargs, obstacle)
+            graph_break = _RUNS_WHOLE
+        return self._follow(module, forward, names, args, kwargs, graph_break)
 
     def _follow(self, module: nn.Module, call: Callable[..., Any], names: tuple, args: tuple, kwargs: dict,
-                obstacle: Obstacle | None, method: str = "forward") -> Any:  # fmt: skip
+                graph_break: GraphBreak | None, method: str = "forward") -> Any:  # fmt: skip
         tracer = self.tracer
         if tracer.pauses or tracer.finished or threading.get_ident() != self._thread:
             return call(*args, **kwargs)
         caller = tracer.frame
         with tracer.paused():
-            frame = Frame(module, self.paths[id(module)], caller, ambient_state(tracer.device.type), obstacle=obstacle)
+            frame = Frame(
+                module, self.paths[id(module)], caller, ambient_state(tracer.device.type), graph_break=graph_break
+            )
             frame.method = method
             if frame.ambient != caller.ambient:
                 tracer.block_for_mode()
             pending = self._prepare_whole_call(args, kwargs)
-            if obstacle is not None:
+            if graph_break is not None:
                 args, kwargs = concrete((args, kwargs))
             elif not caller.follows_sizes:
                 args, kwargs = trace_numbers(tracer, (args, kwargs), caller.parent is None)
@@ -124,7 +126,7 @@ class CallFollower:
                 self._leave(frame, names, args, kwargs, leaves, result)
         except Exception:
             self.failed = self.failed or frame
-            frame.block_with_callers(Obstacle("raises an exception that its caller handles"))
+            frame.block_with_callers(GraphBreak("raises an exception that its caller handles"))
             raise
         finally:
             tracer.frame = caller
@@ -137,13 +139,13 @@ class CallFollower:
                 return all(map(passable, value.values() if isinstance(value, dict) else value))
             if is_plain(value):
                 return not vars(value)
-            return isinstance(value, Traced) or type(value) in (*CONSTANTS, int, float)
+            return isinstance(value, TracedNumber) or type(value) in (*CONSTANTS, int, float)
 
         return Pending(self.tracer, args, kwargs) if passable((args, kwargs)) else None
 
     def _enter(self, frame: Frame, names: tuple, args: tuple, kwargs: dict) -> list[Any]:
         frame.step = summarize([*args, *kwargs.values()]) if args or kwargs else [], []
-        ledger = self.tracer.ledger
+        mutations = self.tracer.mutations
         for name in (*_IMPLICIT_NAMES, frame.method):
             frame.reads[Read(ATTRIBUTE, name)] = nn.Module.__init__.__code__, 0, True
             self.tracer.note(Read(ATTRIBUTE, name))
@@ -152,8 +154,8 @@ class CallFollower:
                 caller.reads[Read(FEATURE, CALLS_ITSELF)] = nn.Module.__init__.__code__, 0, True
         for kind in classes_in((args, kwargs)):
             frame.rely_on(kind)
-            ledger.reach(kind)
-        frame.entered = ledger.check()
+            mutations.reach(kind)
+        frame.entered = mutations.check()
         try:
             frame.arguments, leaves = flatten_call(names, args, kwargs)
         except Unsupported as kind:
@@ -164,7 +166,7 @@ class CallFollower:
 
     def _leave(self, frame: Frame, names: tuple, args: tuple, kwargs: dict, leaves: list[Any], result: Any) -> None:
         frame.step = frame.step[0], summarize(result)
-        frame.left = self.tracer.ledger.check()
+        frame.left = self.tracer.mutations.check()
         if ambient_state(self.tracer.device.type) != frame.ambient:
             self.tracer.block("leaves the grad or autocast mode switched")
         if frame.arguments is not None:
@@ -174,7 +176,7 @@ class CallFollower:
                 structure, after = (), []
             if containers(structure) != containers(frame.arguments) or not all(map(operator.is_, after, leaves)):
                 frame.unfit = "changes a container that it was passed"
-        if frame.obstacle is None and frame.unfit is None:
+        if frame.graph_break is None and frame.unfit is None:
             count = len(frame.nodes)
             try:
                 frame.output = graph_output(self.tracer, result, (args, kwargs))
@@ -188,16 +190,18 @@ class CallFollower:
         caller = frame.parent
         assert caller is not None
         caller.grad_sensitive |= frame.grad_sensitive
-        if frame.obstacle is None:
+        if frame.graph_break is None:
             frame.inlined = True
             caller.nodes += frame.nodes
             caller.absorb(frame)
             caller.convolutions += frame.convolutions
             return result
         if _is_torchs_own(frame):
-            frame.obstacle = _RUNS_WHOLE  # whatever else its code met on the way
+            frame.graph_break = _RUNS_WHOLE  # whatever else its code met on the way
         # A graph cannot call the module that it belongs to, nor a forward without its hooks.
-        callable_whole = frame.obstacle.contained and frame.module is not caller.module and not has_hooks(frame.module)
+        callable_whole = (
+            frame.graph_break.contained and frame.module is not caller.module and not has_hooks(frame.module)
+        )
         if (
             not callable_whole
             or pending is None
@@ -211,7 +215,7 @@ class CallFollower:
 
     def _call_whole(self, frame: Frame, caller: Frame, pending: Pending, result: Any) -> Any:
         """Add a node that calls a module which stays in Python."""
-        assert frame.obstacle is not None
+        assert frame.graph_break is not None
         torchs_own = _is_torchs_own(frame)
         checked = not torchs_own and frame.may_branch()
         if not torchs_own:
@@ -224,9 +228,9 @@ class CallFollower:
         result = self.tracer.finish(pending, "call_module", frame.path, result, name, True, effect, checked)
         node = caller.nodes[count]
         node.meta["module"], node.meta["info"] = id(frame.module), dataclasses.replace(info(node), module=frame.path)
-        if frame.obstacle.source is None:
+        if frame.graph_break.source is None:
             source = pending.source or source_of(getattr(type(frame.module).forward, "__code__", None))
-            frame.obstacle = dataclasses.replace(frame.obstacle, source=source)
+            frame.graph_break = dataclasses.replace(frame.graph_break, source=source)
         return result
 
 

@@ -14,15 +14,15 @@ from autolayout.capture.frames import Frame
 from autolayout.capture.program import (
     Call,
     Conditions,
-    Info,
+    NodeInfo,
     Program,
     Ref,
     Row,
     expect,
-    fact,
     info,
     map_values,
     name_function,
+    tensor_meta,
     values_in,
 )
 
@@ -48,11 +48,11 @@ class _Extractor:
         self.counts: Counter[str] = Counter()
         self.inputs: set[int] = set()
 
-    def add(self, stem: str, op: str, target: Any, args: tuple, kwargs: dict, facts: Info) -> str:
+    def add(self, stem: str, op: str, target: Any, args: tuple, kwargs: dict, meta: NodeInfo) -> str:
         # Always numbered, so that fx never renames a node that would shadow a builtin or a keyword.
         stem = re.sub(r"\W+", "_", stem, flags=re.ASCII).strip("_0123456789").lower() or "value"
         self.counts[stem] += 1
-        self.rows.append(Row(f"{stem}_{self.counts[stem]}", op, target, args, kwargs, facts))
+        self.rows.append(Row(f"{stem}_{self.counts[stem]}", op, target, args, kwargs, meta))
         return self.rows[-1].name
 
     def relative(self, paths: list[str]) -> str:
@@ -68,9 +68,9 @@ class _Extractor:
         name = self.relative([path[0] for path in paths])
         path = (name, *next(path[1:] for path in paths if path[0] == self.prefix + name))
         if path not in self.attributes:
-            facts = [Info(None, self.frame.path)] * (len(path) - 1) + [info(node)]
-            last = self.add(name.rpartition(".")[2], "get_attr", name, (), {}, facts[0])
-            for key, item in zip(path[1:], facts[1:], strict=True):
+            meta = [NodeInfo(None, self.frame.path)] * (len(path) - 1) + [info(node)]
+            last = self.add(name.rpartition(".")[2], "get_attr", name, (), {}, meta[0])
+            for key, item in zip(path[1:], meta[1:], strict=True):
                 item = dataclasses.replace(item, aliases=(0,))
                 last = self.add("item", "call_function", name_function(operator.getitem), (Ref(last), key), {}, item)
             self.attributes[path] = last
@@ -89,7 +89,7 @@ class _Extractor:
         frame, fixed = self.frame, []
         for leaf in frame.leaves:
             value = info(leaf).value if isinstance(leaf, fx.Node) else leaf
-            name = self.add("x", "placeholder", f"x_{self.counts['x'] + 1}", (), {}, Info(value, frame.path))
+            name = self.add("x", "placeholder", f"x_{self.counts['x'] + 1}", (), {}, NodeInfo(value, frame.path))
             if not isinstance(leaf, fx.Node):
                 fixed.append((Ref(name), value))
             elif leaf in self.names:  # one number, passed twice
@@ -99,7 +99,7 @@ class _Extractor:
                 self.inputs.add(leaf.meta.get("tensor", 0))
         for pair in fixed:
             where = f"an argument of {type(frame.module).__name__}"
-            self.add("expect", "call_function", name_function(expect), (*pair, where), {}, Info(None, frame.path))
+            self.add("expect", "call_function", name_function(expect), (*pair, where), {}, NodeInfo(None, frame.path))
 
     def body(self) -> None:
         frame = self.frame
@@ -117,7 +117,9 @@ class _Extractor:
             elif node.op == "call_module":
                 target = self.relative(self.aliases[node.meta["module"]])
             self.names[node] = self.add(node.name, node.op, target, args, kwargs, info(node))
-        self.add("output", "output", "output", (map_values(frame.output, self.reference),), {}, Info(None, frame.path))
+        self.add(
+            "output", "output", "output", (map_values(frame.output, self.reference),), {}, NodeInfo(None, frame.path)
+        )
 
     def calls(self, frame: Frame) -> list[Call]:
         found = []
@@ -126,7 +128,9 @@ class _Extractor:
                 continue
             inside = any(path.startswith(self.prefix) for path in self.aliases[id(child.module)])
             simple = (
-                len(child.arguments or ()) == len(child.leaves) == 1 and fact(child.leaves[0]) and fact(child.output)
+                len(child.arguments or ()) == len(child.leaves) == 1
+                and tensor_meta(child.leaves[0])
+                and tensor_meta(child.output)
             )
             if inside and simple and child.leaves[0] in self.names and child.output in child.nodes:
                 nodes = tuple(self.names[node] for node in child.nodes if node in self.names)

@@ -16,21 +16,21 @@ import torch
 from torch import fx, nn
 
 from autolayout import devices
-from autolayout.capture.program import Source, expect, fact, info
-from autolayout.runtime.reads import Read
-from autolayout.runtime.state import is_library
+from autolayout.capture.program import SourceLine, expect, info, tensor_meta
+from autolayout.core.modules import is_library
+from autolayout.guards.sources import Read
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class GraphBreak:
     """Why a module keeps its Python ``forward``.
 
-    A contained obstacle has no effect outside the call's tensors, so the caller's graph can call the module as a whole,
+    A contained graph break affects only the call's tensors, so the caller's graph can call the module as a whole,
     and check what comes back. Any other keeps every caller in Python too.
     """
 
     reason: str
-    source: Source | None = None
+    source: SourceLine | None = None
     contained: bool = False
     suggestion: str = ""
     followed: bool = False  # sizes are still traced after it, so the call's branches are all known
@@ -62,7 +62,7 @@ class Frame:
     outside: dict[Any, str] = field(default_factory=dict)  # the classes and flags that its graph relies on, named
     entered: int = 0  # the ledger's times
     left: int = 0
-    obstacle: Obstacle | None = None
+    graph_break: GraphBreak | None = None
     unfit: str | None = None  # why it can be part of its caller's graph but not a graph of its own
     grad_sensitive: bool = False
     inlined: bool = False
@@ -85,21 +85,21 @@ class Frame:
             name += "'"
         self.outside.setdefault(value, name)
 
-    def block(self, obstacle: Obstacle) -> None:
+    def block(self, graph_break: GraphBreak) -> None:
         """Keep the call in Python. The first reason stays, unless a later one concerns the callers more."""
-        if self.obstacle is None or self.obstacle.mildness > obstacle.mildness:
-            self.obstacle = obstacle
+        if self.graph_break is None or self.graph_break.mildness > graph_break.mildness:
+            self.graph_break = graph_break
 
-    def block_with_callers(self, obstacle: Obstacle) -> None:
+    def block_with_callers(self, graph_break: GraphBreak) -> None:
         """Keep this call and every call around it in Python."""
-        self.block(obstacle)
+        self.block(graph_break)
         if self.parent is not None:
             self.parent.block_with_callers(calls_untraced(self))
 
     @property
     def follows_sizes(self) -> bool:
         """Return whether sizes are traced numbers in this call."""
-        return self.obstacle is None or self.obstacle.followed
+        return self.graph_break is None or self.graph_break.followed
 
     def may_branch(self) -> bool:
         """Return whether other sizes or strides could take the call, or one inside it, down another path."""
@@ -112,7 +112,7 @@ class Frame:
         own = {node for inner in self.walk() for node in inner.nodes}
         allowed = own | {value for value in arguments if isinstance(value, fx.Node)}
         used = [value for node in own for value in node.all_input_nodes if value not in allowed]
-        return any(node.op not in ("get_attr", "placeholder") and fact(node) is not None for node in used)
+        return any(node.op not in ("get_attr", "placeholder") and tensor_meta(node) is not None for node in used)
 
     def writes_attributes(self) -> bool:
         """Return whether the call wrote to a tensor of the model, or to a view of one."""
@@ -131,10 +131,10 @@ class Frame:
         return [self, *(frame for child in self.children for frame in child.walk())]
 
 
-def calls_untraced(child: Frame) -> Obstacle:
-    """Return the obstacle of a call that stays in Python because one inside it does."""
-    source = child.obstacle.source if child.obstacle else None
-    return Obstacle(f"calls {child.path!r}, which stays in Python", source, suggestion=f"See {child.path!r}.")
+def calls_untraced(child: Frame) -> GraphBreak:
+    """Return the graph break of a call that stays in Python because one inside it does."""
+    source = child.graph_break.source if child.graph_break else None
+    return GraphBreak(f"calls {child.path!r}, which stays in Python", source, suggestion=f"See {child.path!r}.")
 
 
 def ambient_state(device_type: str) -> tuple:
@@ -144,13 +144,13 @@ def ambient_state(device_type: str) -> tuple:
 
 
 @functools.lru_cache(maxsize=4096)
-def _source(filename: str, line: int, cwd: str) -> Source:
+def _source(filename: str, line: int, cwd: str) -> SourceLine:
     path = Path(filename)
     if "site-packages" in path.parts:
         path = Path(*path.parts[path.parts.index("site-packages") + 1 :])
     elif path.is_absolute():
         path = path.relative_to(cwd) if path.is_relative_to(cwd) else Path(path.name)
-    return Source(path.as_posix(), line, linecache.getline(filename, line).strip())
+    return SourceLine(path.as_posix(), line, linecache.getline(filename, line).strip())
 
 
 def forget_sources() -> None:
@@ -159,12 +159,12 @@ def forget_sources() -> None:
     linecache.checkcache()
 
 
-def source_of(code: CodeType | None, line: int | None = None) -> Source | None:
+def source_of(code: CodeType | None, line: int | None = None) -> SourceLine | None:
     """Return a line of a code object, by default its first."""
     return None if code is None else _source(code.co_filename, line or code.co_firstlineno, os.getcwd())
 
 
-def current_source() -> Source | None:
+def current_source() -> SourceLine | None:
     """Return the innermost line of the user's own code that is running inside the traced call."""
     frame: Any = sys._getframe(1)
     while frame is not None:

@@ -93,9 +93,9 @@ class FunctionCall:
             return
         tracer.frame.absorb(inside)
         tracer.frame.rely_on(self.function)
-        if inside.obstacle is not None and not inside.obstacle.contained:
-            reason = f"applies {name}, which {inside.obstacle.reason}"
-            tracer.frame.block(dataclasses.replace(inside.obstacle, reason=reason))
+        if inside.graph_break is not None and not inside.graph_break.contained:
+            reason = f"applies {name}, which {inside.graph_break.reason}"
+            tracer.frame.block(dataclasses.replace(inside.graph_break, reason=reason))
         if inside.leaks(pending.nodes.values()):
             tracer.block(f"applies {name}, which uses a tensor that it was not passed")
         effect = any(info(node).effect for node in inside.nodes) or inside.writes_attributes()

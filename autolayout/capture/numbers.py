@@ -17,14 +17,14 @@ from torch import fx
 class Recorder(Protocol):
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any: ...
     def decide(self, function: Callable[..., Any] | None, *operands: Any) -> Any: ...
-    def guard_type(self, number: Traced) -> None: ...
+    def guard_type(self, number: TracedNumber) -> None: ...
 
 
 class _NoSuchAttribute(AttributeError):
     """Code took a traced number for a real SymInt. That is a limit of tracing, and no mistake of ours."""
 
 
-class Traced:
+class TracedNumber:
     """Stands in for an int or a float. Using it in a way that a graph cannot follow guards on its value."""
 
     def __init__(self, recorder: Recorder, source: fx.Node, value: Any) -> None:
@@ -64,7 +64,7 @@ class Traced:
     def __reduce_ex__(self, protocol: Any) -> tuple:
         return type(self.value), (self.fixed(),)
 
-    def __deepcopy__(self, memo: dict) -> Traced:
+    def __deepcopy__(self, memo: dict) -> TracedNumber:
         return self
 
     def __divmod__(self, other: Any) -> tuple:
@@ -88,11 +88,11 @@ class Traced:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, (Traced, numbers.Real))
+    return isinstance(value, (TracedNumber, numbers.Real))
 
 
 def _binary(function: Callable[..., Any], verb: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Traced, other: Any) -> Any:
+    def method(self: TracedNumber, other: Any) -> Any:
         if not is_number(other):
             return NotImplemented
         return getattr(self.recorder, verb)(function, *((other, self) if reflected else (self, other)))
@@ -106,21 +106,21 @@ def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
     _function = getattr(operator, f"__{_name}__")
-    setattr(Traced, f"__{_name}__", _binary(_function, "compute"))
-    setattr(Traced, f"__r{_name}__", _binary(_function, "compute", reflected=True))
+    setattr(TracedNumber, f"__{_name}__", _binary(_function, "compute"))
+    setattr(TracedNumber, f"__r{_name}__", _binary(_function, "compute", reflected=True))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Traced, f"__{_name}__", _binary(getattr(operator, _name), "decide"))
+    setattr(TracedNumber, f"__{_name}__", _binary(getattr(operator, _name), "decide"))
 for _function in (operator.neg, operator.pos, operator.abs, math.ceil, math.floor, math.trunc):
-    setattr(Traced, f"__{_function.__name__}__", _unary(_function))
+    setattr(TracedNumber, f"__{_function.__name__}__", _unary(_function))
 
 
 # torch's argument parser and torch.Size accept SymInt and SymFloat without asking for their values.
-class TracedInt(Traced, torch.SymInt):  # type: ignore[misc]
+class TracedInt(TracedNumber, torch.SymInt):  # type: ignore[misc]
     def __index__(self) -> int:
         return self.fixed()
 
 
-class TracedFloat(Traced, torch.SymFloat):  # type: ignore[misc]
+class TracedFloat(TracedNumber, torch.SymFloat):  # type: ignore[misc]
     pass
 
 
@@ -132,7 +132,7 @@ def traced(recorder: Recorder, source: fx.Node, value: Any) -> Any:
 def concrete(value: Any) -> Any:
     """Return ``value`` with every traced number replaced by its real one, and containers kept where nothing changes."""
     kind = type(value)
-    if issubclass(kind, Traced):
+    if issubclass(kind, TracedNumber):
         return value.value
     if isinstance(value, (tuple, list)):
         items = [concrete(item) for item in value]

@@ -7,29 +7,27 @@ from typing import Any
 
 import torch
 
-from autolayout.capture.program import Fact, map_values
-from autolayout.runtime.layout import channels_last, dense_strides
+from autolayout.capture.program import TensorMeta, map_values
+from autolayout.core.layout import channels_last, dense_strides
 
 _POOL = 65_537  # distinct random values; a prime, so that no two rows of a tensor repeat each other
 
 
-def _span(facts: Fact) -> int:
+def _span(meta: TensorMeta) -> int:
     return (
-        1 + sum((size - 1) * stride for size, stride in zip(facts.shape, facts.strides, strict=True))
-        if all(facts.shape)
+        1 + sum((size - 1) * stride for size, stride in zip(meta.shape, meta.strides, strict=True))
+        if all(meta.shape)
         else 0
     )
 
 
-def random_tensor(facts: Fact, seed: int = 0) -> torch.Tensor:
-    span = _span(facts)
+def random_tensor(meta: TensorMeta, seed: int = 0) -> torch.Tensor:
+    span = _span(meta)
     values = torch.randn(min(span, _POOL), generator=torch.Generator().manual_seed(seed), device="cpu")
-    if not facts.dtype.is_floating_point:
-        values = values > 0 if facts.dtype == torch.bool else values * 0  # zero is a valid index into anything
-    values = values.to(facts.device, facts.dtype)
-    return (
-        (values.repeat(-(-span // _POOL)) if span > _POOL else values).as_strided(facts.shape, facts.strides).detach()
-    )
+    if not meta.dtype.is_floating_point:
+        values = values > 0 if meta.dtype == torch.bool else values * 0  # zero is a valid index into anything
+    values = values.to(meta.device, meta.dtype)
+    return (values.repeat(-(-span // _POOL)) if span > _POOL else values).as_strided(meta.shape, meta.strides).detach()
 
 
 def restrided(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
@@ -42,9 +40,9 @@ def restrided(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
 
 
 def in_channels_last(value: Any) -> Any:
-    def convert(facts: Any) -> Any:
-        if not isinstance(facts, Fact):
-            return facts
-        return dataclasses.replace(facts, strides=dense_strides(facts.shape, channels_last(len(facts.shape))))
+    def convert(meta: Any) -> Any:
+        if not isinstance(meta, TensorMeta):
+            return meta
+        return dataclasses.replace(meta, strides=dense_strides(meta.shape, channels_last(len(meta.shape))))
 
     return map_values(value, convert)

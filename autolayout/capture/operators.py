@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from autolayout import private
-from autolayout.runtime.reads import names as names
+from autolayout.guards.sources import names as names
 
 GETATTR, LEN = getattr, len
 

@@ -13,8 +13,8 @@ import torch
 from torch import fx
 
 from autolayout import private
-from autolayout.runtime.layout import Order, order_of
-from autolayout.runtime.watch import AssumedState, Assumptions
+from autolayout.core.layout import Order, order_of
+from autolayout.guards.state_guard import AssumedState, Assumptions
 
 
 class GuardFailed(Exception):
@@ -40,7 +40,7 @@ def outline(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceLine:
     file: str
     line: int
     code: str
@@ -50,7 +50,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Fact:
+class TensorMeta:
     """What a tensor looked like in the original run."""
 
     shape: tuple[int, ...]
@@ -70,12 +70,12 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class Info:
-    """What the run showed about one node. ``value`` is a Fact, a number, a tuple of those, or None."""
+class NodeInfo:
+    """What the run showed about one node. ``value`` is a TensorMeta, a number, a tuple of those, or None."""
 
     value: Any
     module: str  # the path from the model's root
-    source: Source | None = None
+    source: SourceLine | None = None
     aliases: tuple[int, ...] = ()  # positions in all_input_nodes whose memory the result shares
     writes: tuple[int, ...] = ()  # positions in all_input_nodes that were written
     in_place: bool = False  # the result is the written tensor itself
@@ -98,7 +98,7 @@ class Row:
     target: Any  # for call_function, the result of name_function
     args: tuple
     kwargs: dict[str, Any]
-    info: Info
+    info: NodeInfo
 
 
 @dataclass(frozen=True)
@@ -146,15 +146,15 @@ class Program:
         return {key: value for key, value in vars(self).items() if key != "graph"}
 
 
-def info(node: fx.Node) -> Info:
+def info(node: fx.Node) -> NodeInfo:
     """Return what the traced run showed about a node."""
     return node.meta["info"]
 
 
-def fact(value: object) -> Fact | None:
-    """Return the Fact of a node that holds one tensor, and None for anything else."""
+def tensor_meta(value: object) -> TensorMeta | None:
+    """Return the TensorMeta of a node that holds one tensor, and None for anything else."""
     found = info(value).value if isinstance(value, fx.Node) else None
-    return found if isinstance(found, Fact) else None
+    return found if isinstance(found, TensorMeta) else None
 
 
 def map_values(value: Any, function: Callable[[Any], Any]) -> Any:

@@ -15,16 +15,16 @@ from torch import nn
 
 from autolayout.capture.calls import CallFollower, has_hooks
 from autolayout.capture.extract import NotSelfContained, extract
-from autolayout.capture.frames import Frame, Obstacle, calls_untraced, forget_sources, source_of
-from autolayout.capture.observer import Observer
+from autolayout.capture.frames import Frame, GraphBreak, calls_untraced, forget_sources, source_of
+from autolayout.capture.meta_run import nodes_to_run_on_meta, run_on_meta
 from autolayout.capture.operators import CONVOLUTIONS, op_name
-from autolayout.capture.program import Conditions, Fact, GuardFailed, Program, Source
-from autolayout.capture.rehearsal import nodes_to_rehearse, rehearse
-from autolayout.capture.state import Unguardable, assumed_state
+from autolayout.capture.program import Conditions, GuardFailed, Program, SourceLine, TensorMeta
+from autolayout.capture.python.observer import Observer
+from autolayout.capture.python.state import Unguardable, assumed_state
 from autolayout.capture.tracer import Tracer
+from autolayout.core.arguments import tensors_in
+from autolayout.core.monai import without_metadata
 from autolayout.errors import brief, is_our_bug, swallowed
-from autolayout.runtime.arguments import tensors_in
-from autolayout.runtime.metadata import without_metadata
 
 logger = logging.getLogger(__name__)
 _RETRIES = 12
@@ -48,7 +48,7 @@ class Untraced:
 
     module: str
     type: str
-    source: Source | None
+    source: SourceLine | None
     reason: str
     suggestion: str
 
@@ -74,13 +74,13 @@ class Capture:
     failure: str | None = None  # why the run did not finish, in which case the counts are unknown
 
 
-def _first_line(module: nn.Module, method: str = "forward") -> Source | None:
+def _first_line(module: nn.Module, method: str = "forward") -> SourceLine | None:
     function = getattr(type(module), method, None)
     return source_of(getattr(function and inspect.unwrap(function), "__code__", None))
 
 
 class _Recording:
-    def __init__(self, model: nn.Module, device: torch.device, in_python: dict[type, Obstacle]) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, in_python: dict[type, GraphBreak]) -> None:
         self.model, self.device = model, device
         self.tracer = Tracer(model, device)
         self.outermost = self.tracer.frame
@@ -101,7 +101,7 @@ class _Recording:
             with self.tracer, self.observer.watching():
                 self.follower.call(self.model, method, args, kwargs)
             self.tracer.finished = True
-            self.tracer.ledger.check(everything=True)
+            self.tracer.mutations.check(everything=True)
             self.stored = self._has_survivors(tensors_in((args, kwargs)))
         finally:
             self.tracer.finished = True
@@ -122,19 +122,19 @@ class _Recording:
         return survivors()
 
     def conditions(self, frame: Frame) -> Conditions:
-        assumptions = assumed_state(frame, self.tracer.ledger)
+        assumptions = assumed_state(frame, self.tracer.mutations)
         grad, autocast, _ = frame.ambient
         return Conditions(frame.arguments or (), grad, frame.grad_sensitive, autocast, self.device.type, assumptions)
 
     def program(self, frame: Frame) -> tuple[Program, dict[str, str]] | None:
         """Return the call as a graph of its own, or None, with the reason left on the frame."""
-        if frame.obstacle or frame.unfit or (conditions := self.check_state(frame)) is None:
+        if frame.graph_break or frame.unfit or (conditions := self.check_state(frame)) is None:
             return None
         try:
             program, origins = extract(frame, self.aliases, conditions)
-            if nodes := nodes_to_rehearse(program):
+            if nodes := nodes_to_run_on_meta(program):
                 values = [row.info.value for row in program.rows if row.op == "placeholder"]
-                rehearse(nodes, frame.module, [_shell(value) for value in values])
+                run_on_meta(nodes, frame.module, [_shell(value) for value in values])
         except (NotSelfContained, GuardFailed) as problem:
             frame.unfit = str(problem)
             return None
@@ -151,13 +151,13 @@ class _Recording:
     def collect(self, frame: Frame) -> None:
         """Find the outermost calls that can be graphs, below one that runs in Python."""
         found = self.program(frame) if frame.nodes else None
-        if not frame.nodes and frame.obstacle is None and frame.parent in self.culprits:
+        if not frame.nodes and frame.graph_break is None and frame.parent in self.culprits:
             self.check_state(frame)  # it may be why its caller stays in Python
         if found is None:
             position = len(self.capture.untraced)
             for child in frame.children:
                 self.collect(child)
-            if frame.obstacle or frame.unfit:
+            if frame.graph_break or frame.unfit:
                 self.note_untraced(frame, position)
             return
         program, origins = found
@@ -180,19 +180,19 @@ class _Recording:
         try:
             return self.conditions(frame)
         except Unguardable as problem:
-            frame.obstacle, self.culprits[frame] = problem.obstacle, problem.culprit
+            frame.graph_break, self.culprits[frame] = problem.graph_break, problem.culprit
             return None
 
     def note_untraced(self, frame: Frame, position: int) -> None:
-        obstacle = frame.obstacle or Obstacle(frame.unfit or "")
+        graph_break = frame.graph_break or GraphBreak(frame.unfit or "")
         culprit = self.culprits.get(frame)
         for child in frame.children:
             same = culprit is not None and self.culprits.get(child) == culprit
-            if same and child.obstacle is not None and not child.obstacle.reason.startswith("reads"):
-                obstacle = frame.obstacle = calls_untraced(child)
-        source = obstacle.source or _first_line(frame.module, frame.method)
-        entry = Untraced(frame.path, type(frame.module).__name__, source, obstacle.reason, obstacle.suggestion)
-        logger.info("%r stays in Python: it %s (%s)", frame.path, obstacle.reason, source)
+            if same and child.graph_break is not None and not child.graph_break.reason.startswith("reads"):
+                graph_break = frame.graph_break = calls_untraced(child)
+        source = graph_break.source or _first_line(frame.module, frame.method)
+        entry = Untraced(frame.path, type(frame.module).__name__, source, graph_break.reason, graph_break.suggestion)
+        logger.info("%r stays in Python: it %s (%s)", frame.path, graph_break.reason, source)
         others = [known for known in self.capture.untraced[position:] if known.module != entry.module]
         if all(known.module != entry.module for known in self.capture.untraced[:position]):
             self.capture.untraced[position:] = [entry, *others]
@@ -209,7 +209,7 @@ class _Recording:
             self.seen = set()
             for frame in frames[1:]:
                 if not all(library for _, _, library in frame.reads.values()):
-                    frame.block(Obstacle("may store a tensor outside the call, by a route that cannot be watched"))
+                    frame.block(GraphBreak("may store a tensor outside the call, by a route that cannot be watched"))
             self.capture = Capture(steps=steps, convolutions=convolutions)
             for frame in self.outermost.children:
                 self.collect(frame)
@@ -217,7 +217,7 @@ class _Recording:
 
 
 def _shell(value: Any) -> Any:
-    if isinstance(value, Fact):
+    if isinstance(value, TensorMeta):
         return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
     return value
 
@@ -230,7 +230,7 @@ def record(
     make_copy: Callable[[], nn.Module],
     make_sample: Callable[[], tuple[tuple, dict[str, Any]]],
     device: torch.device,
-    in_python: dict[type, Obstacle],
+    in_python: dict[type, GraphBreak],
     method: str = "forward",
 ) -> Capture:
     """Capture a throwaway copy of the model under the caller's grad and autocast state.
@@ -255,7 +255,7 @@ def record(
                 frame = frame.parent
             if frame is None or frame.parent is None:
                 break
-            in_python[type(frame.module)] = Obstacle(reason)
+            in_python[type(frame.module)] = GraphBreak(reason)
     model = recording.model
     untraced = Untraced("", type(model).__name__, _first_line(model, method), reason, "")
     return Capture(untraced=[untraced], failure=f"the model {reason}")

@@ -21,24 +21,24 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autolayout import devices, private
 from autolayout.capture import aten, operators
-from autolayout.capture.frames import Frame, Obstacle, ambient_state, current_source
-from autolayout.capture.ledger import Ledger
-from autolayout.capture.numbers import Traced, concrete, traced
-from autolayout.capture.program import Fact, Info, expect, info, map_values, outline, values_in
-from autolayout.runtime.arguments import CONSTANTS, PLAIN_TENSORS
-from autolayout.runtime.layout import is_dense
-from autolayout.runtime.reads import Read
-from autolayout.runtime.state import is_library, tensors_by_path
+from autolayout.capture.frames import Frame, GraphBreak, ambient_state, current_source
+from autolayout.capture.numbers import TracedNumber, concrete, traced
+from autolayout.capture.program import NodeInfo, TensorMeta, expect, info, map_values, outline, values_in
+from autolayout.capture.python.mutation_tracker import MutationTracker
+from autolayout.core.arguments import CONSTANTS, PLAIN_TENSORS
+from autolayout.core.layout import is_dense
+from autolayout.core.modules import is_library, tensors_by_path
+from autolayout.guards.sources import Read
 
 # Since 3.12, each change of a hook makes Python instrument all running code again.
 _CHEAP_TO_UNHOOK = sys.version_info < (3, 12)
 
 
-def fact_of(tensor: torch.Tensor) -> Fact:
+def meta_of(tensor: torch.Tensor) -> TensorMeta:
     """Return what a graph may know about a tensor."""
     shape, strides = tuple(tensor.shape), tensor.stride()
     fills = tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
-    return Fact(
+    return TensorMeta(
         shape, strides, tensor.dtype, str(tensor.device), tensor.requires_grad, fills and is_dense(shape, strides)
     )
 
@@ -91,12 +91,12 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.graph = fx.Graph()
         self.device = device
-        self.frame = Frame(root, "", None, ambient_state(device.type), obstacle=Obstacle("is outside the model"))
+        self.frame = Frame(root, "", None, ambient_state(device.type), graph_break=GraphBreak("is outside the model"))
         self.bound = WeakIdKeyDictionary()
         self.attributes: dict[int, tuple[torch.Tensor, list[tuple]]] = {}
         for path, tensor in tensors_by_path(root):
             self.attributes.setdefault(id(tensor), (tensor, []))[1].append(path)
-        self.ledger = Ledger()
+        self.mutations = MutationTracker()
         self.hook: Any = None  # the observer's trace function
         self.calls = 0  # of torch functions, including those that only read a size
         self.operations = 0  # those that may raise for another input
@@ -110,42 +110,42 @@ class Tracer(TorchFunctionMode):
 
     def note(self, read: Read) -> None:
         """Let the ledger take in what a load is about to reach."""
-        if not self.ledger.has_noted(read):
+        if not self.mutations.has_noted(read):
             self.pauses += 1
             try:
-                self.ledger.note(read)
+                self.mutations.note(read)
             finally:
                 self.pauses -= 1
 
     def block(self, reason: str, suggestion: str = "", contained: bool = False) -> None:
-        """Keep the running module call in Python. See Obstacle."""
-        self.frame.block(Obstacle(reason, current_source(), contained, suggestion))
+        """Keep the running module call in Python. See GraphBreak."""
+        self.frame.block(GraphBreak(reason, current_source(), contained, suggestion))
 
     def block_for_mode(self) -> None:
         """Keep the running call in Python because it switched the grad or autocast mode, which a graph does not."""
         reason, suggestion = "switches the grad or autocast mode", "Move that block into a submodule."
-        self.frame.block(Obstacle(reason, current_source(), True, suggestion, followed=True))
+        self.frame.block(GraphBreak(reason, current_source(), True, suggestion, followed=True))
 
     def random_state(self) -> list[bytes]:
         """Return the states of the generators that a torch function could draw from."""
         return [state.numpy().tobytes() for state in devices.of(self.device).random_states()]
 
-    def add(self, op: str, target: Any, args: tuple, kwargs: dict, facts: Info, name: str | None = None) -> fx.Node:
+    def add(self, op: str, target: Any, args: tuple, kwargs: dict, meta: NodeInfo, name: str | None = None) -> fx.Node:
         """Append a node to the graph and to the running call."""
         node = self.graph.create_node(op, target, args, kwargs, name)
-        node.meta["info"] = facts
+        node.meta["info"] = meta
         if op not in ("placeholder", "get_attr"):
             self.frame.nodes.append(node)
         return node
 
     def outside(self, value: Any) -> fx.Node:
         """Return a node for a value that no traced operation made."""
-        facts = fact_of(value) if is_plain(value) else None if isinstance(value, torch.Tensor) else value
-        return self.add("placeholder", "outside", (), {}, Info(facts, self.frame.path))
+        meta = meta_of(value) if is_plain(value) else None if isinstance(value, torch.Tensor) else value
+        return self.add("placeholder", "outside", (), {}, NodeInfo(meta, self.frame.path))
 
     def argument(self, value: Any, used: dict[int, fx.Node]) -> Any:
         """Return the node, or the constant, that stands for a value in the graph."""
-        if isinstance(value, Traced):
+        if isinstance(value, TracedNumber):
             return value.source if value.recorder is self else value.value
         if isinstance(value, torch.Tensor):
             if id(value) not in used:
@@ -164,7 +164,7 @@ class Tracer(TorchFunctionMode):
         if not is_plain(tensor):
             self.block("uses a sparse or nested tensor, or a tensor subclass")
         elif id(tensor) in self.attributes:
-            node = self.add("get_attr", "attribute", (), {}, Info(fact_of(tensor), self.frame.path))
+            node = self.add("get_attr", "attribute", (), {}, NodeInfo(meta_of(tensor), self.frame.path))
             node.meta["paths"], node.meta["tensor"] = self.attributes[id(tensor)][1], id(tensor)
             return node
         if tensor not in self.bound:
@@ -187,7 +187,7 @@ class Tracer(TorchFunctionMode):
 
     def _number_node(self, function: Callable[..., Any], operands: tuple, value: Any) -> fx.Node:
         args = tuple(self.argument(operand, {}) for operand in operands)
-        return self.add("call_function", function, args, {}, Info(value, self.frame.path))
+        return self.add("call_function", function, args, {}, NodeInfo(value, self.frame.path))
 
     def _following(self) -> bool:
         return self.frame.follows_sizes and not (self.pauses or self.finished)
@@ -201,11 +201,11 @@ class Tracer(TorchFunctionMode):
                 return value
             result = traced(self, self._number_node(function, operands, value), value)
             mixed = function in (max, min) and len(set(map(type, concrete(operands)))) > 1
-            inherited = any(isinstance(operand, Traced) and operand.type_varies for operand in operands)
+            inherited = any(isinstance(operand, TracedNumber) and operand.type_varies for operand in operands)
             result.type_varies = mixed or inherited or function is operator.pow
             return result
 
-    def guard_type(self, number: Traced) -> None:
+    def guard_type(self, number: TracedNumber) -> None:
         """Guard on whether a number is an int or a float."""
         if self._following():
             with self.paused():
@@ -226,13 +226,13 @@ class Tracer(TorchFunctionMode):
     def guard_outline(self, node: fx.Node, result: Any) -> None:
         """Guard on the types, lengths, ranks and dtypes in a result that untraced code made."""
         text = outline(result)
-        self.guard(self.add("call_function", outline, (node,), {}, Info(text, self.frame.path)), text)
+        self.guard(self.add("call_function", outline, (node,), {}, NodeInfo(text, self.frame.path)), text)
 
     def guard(self, node: Any, value: Any) -> None:
         """Make the graph fail unless a node has this value."""
         source = current_source()
         where = str(source or type(self.frame.module).__name__)
-        self.add("call_function", expect, (node, value, where), {}, Info(None, self.frame.path, source))
+        self.add("call_function", expect, (node, value, where), {}, NodeInfo(None, self.frame.path, source))
 
     # Torch functions report here.
 
@@ -288,7 +288,7 @@ class Tracer(TorchFunctionMode):
     def _guard_rates(self, args: tuple, kwargs: dict[str, Any]) -> None:
         """Guard on whether each traced probability is zero: then torch neither draws nor copies."""
         for value in (*args, *kwargs.values()):
-            if isinstance(value, Traced) and self.frame.follows_sizes:
+            if isinstance(value, TracedNumber) and self.frame.follows_sizes:
                 self.guard(self._number_node(operator.eq, (value, 0), value.value == 0), value.value == 0)
 
     def _unfollowable(self, name: str, args: tuple, result: Any) -> None:
@@ -311,7 +311,7 @@ class Tracer(TorchFunctionMode):
 
         def read(method: str, value: int, *arguments: Any) -> Any:
             return traced(
-                self, self.add("call_method", method, (node, *arguments), {}, Info(value, self.frame.path)), value
+                self, self.add("call_method", method, (node, *arguments), {}, NodeInfo(value, self.frame.path)), value
             )
 
         if isinstance(result, torch.Size):
@@ -327,7 +327,7 @@ class Tracer(TorchFunctionMode):
                effect: bool = False, checked: bool = False) -> Any:  # fmt: skip
         """Add the node for an operation that has run, bind its results, and return what the caller should get.
 
-        ``opaque`` and ``effect`` are as in Info. With ``checked``, the graph guards on the result's outline.
+        ``opaque`` and ``effect`` are as in NodeInfo. With ``checked``, the graph guards on the result's outline.
         """
         written = [t for t, v in zip(pending.tensors, pending.versions, strict=True) if private.version(t) != v]
         written += operators.updated_statistics(name, target, pending)
@@ -339,7 +339,7 @@ class Tracer(TorchFunctionMode):
         if returned and written:  # a view shares its base's version counter, but only one tensor was the target
             written = [result] if any(result is t for t in written) and not opaque else written
 
-        node = self.add(op, target, pending.args, pending.kwargs, Info(None, ""), name.strip("_") or None)
+        node = self.add(op, target, pending.args, pending.kwargs, NodeInfo(None, ""), name.strip("_") or None)
         inputs = node.all_input_nodes
         outputs = tensors_in(result)
         storages = {private.storage_id(tensor) for tensor in outputs}
@@ -347,8 +347,8 @@ class Tracer(TorchFunctionMode):
         def positions(tensors: list[torch.Tensor]) -> tuple[int, ...]:
             return tuple(sorted({inputs.index(pending.nodes[id(tensor)]) for tensor in tensors}))
 
-        node.meta["info"] = Info(
-            value=map_values(result, lambda value: fact_of(value) if is_plain(value) else None),
+        node.meta["info"] = NodeInfo(
+            value=map_values(result, lambda value: meta_of(value) if is_plain(value) else None),
             module=self.frame.path,
             source=pending.source,
             aliases=positions([tensor for tensor in pending.tensors if private.storage_id(tensor) in storages]),
@@ -359,12 +359,15 @@ class Tracer(TorchFunctionMode):
             effect=effect,
         )
         if name in operators.RANK_VARIES:
-            self.guard(self.add("call_method", "dim", (node,), {}, Info(result.dim(), self.frame.path)), result.dim())
+            self.guard(
+                self.add("call_method", "dim", (node,), {}, NodeInfo(result.dim(), self.frame.path)), result.dim()
+            )
         if checked:
             self.guard_outline(node, result)
         elif type(result) in (tuple, list) and not opaque:  # torch's named tuples have fixed lengths
             self.guard(
-                self.add("call_function", operators.LEN, (node,), {}, Info(len(result), self.frame.path)), len(result)
+                self.add("call_function", operators.LEN, (node,), {}, NodeInfo(len(result), self.frame.path)),
+                len(result),
             )
         return self._bind(result, node, pending, keep=bool(written) or opaque)
 
@@ -372,8 +375,8 @@ class Tracer(TorchFunctionMode):
         if isinstance(result, (tuple, list)):
             items = []
             for index, item in enumerate(result):
-                facts = Info(info(node).value[index], self.frame.path, pending.source, aliases=(0,))
-                part = self.add("call_function", operator.getitem, (node, index), {}, facts)
+                meta = NodeInfo(info(node).value[index], self.frame.path, pending.source, aliases=(0,))
+                part = self.add("call_function", operator.getitem, (node, index), {}, meta)
                 items.append(self._bind(item, part, pending, keep))
             return result if all(map(operator.is_, items, result)) else type(result)(items)
         if not isinstance(result, torch.Tensor):

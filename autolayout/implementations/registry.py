@@ -79,7 +79,7 @@ def register(
         converts_input: The kernel takes its first input in any layout, so no conversion is put before it.
         supersedes: Where it accepts a layer, torch's own operators are not offered in channels_last beside it.
         unseen_us: Microseconds to add to its time: what it costs inside a model, but not when it is timed alone.
-        join: Takes a Stretch of neighbouring layers whose implementations share this same function, and returns one
+        join: Takes a FusionGroup of neighbouring layers whose implementations share this same function, and returns one
             kernel for all of them.
 
     Returns:

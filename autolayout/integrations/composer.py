@@ -12,9 +12,9 @@ from composer.loggers import Logger
 from composer.utils import dist
 
 from autolayout import devices
+from autolayout.core.layout import apply_channels_last
 from autolayout.integrations._shared import check_options, optimize_in_place
 from autolayout.report import Report
-from autolayout.runtime.layout import apply_channels_last
 
 __all__ = ["AutoLayout"]
 

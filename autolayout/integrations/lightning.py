@@ -12,11 +12,11 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
+from autolayout.core.layout import apply_channels_last
 from autolayout.errors import InputError
 from autolayout.integrations._shared import check_options, optimize_in_place
 from autolayout.report import Report
 from autolayout.rewrite.module import attachment_of
-from autolayout.runtime.layout import apply_channels_last
 
 __all__ = ["AutoLayout"]
 

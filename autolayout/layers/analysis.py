@@ -1,4 +1,4 @@
-"""Facts about a whole Program: its constants, its images, and what aliasing forbids."""
+"""TensorMetas about a whole Program: its constants, its images, and what aliasing forbids."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import fx
 
 from autolayout.capture import aliasing
 from autolayout.capture.operators import CONVOLUTIONS
-from autolayout.capture.program import Call, Program, expect, fact, info
+from autolayout.capture.program import Call, Program, expect, info, tensor_meta
 from autolayout.layers import rules
 from autolayout.layers.rules import Barrier, kind
 
@@ -99,7 +99,7 @@ class Analysis:
             elif (name in rules.POOLS or name in rules.NORMS) and rank >= (5 if "3d" in name else 4):
                 anchors.append(node)
         roots = {sets[node] for node in anchors}
-        return {node for node in list(sets) if sets[node] in roots and fact(node)}
+        return {node for node in list(sets) if sets[node] in roots and tensor_meta(node)}
 
     @staticmethod
     def _rank(node: fx.Node) -> int | None:

@@ -9,7 +9,8 @@ from typing import Any
 from torch import fx, nn
 
 from autolayout.capture.operators import CONVOLUTIONS
-from autolayout.capture.program import Program, fact
+from autolayout.capture.program import Program, tensor_meta
+from autolayout.core.modules import base_class
 from autolayout.errors import brief, swallowed
 from autolayout.layers.analysis import Analysis
 from autolayout.layers.code import compile_nodes
@@ -18,8 +19,7 @@ from autolayout.layers.partition import Layer, Partition, inputs_of
 from autolayout.layers.rules import kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import CHANNELS_LAST, ORIGINAL, TORCH, Choice
-from autolayout.runtime.state import base_class
-from autolayout.runtime.weights import WeightCache
+from autolayout.weights.cache import WeightCache
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def refusal(partition: Partition, layer: Layer, choice: Choice, root: nn.Module,
         unknown = f"{choice.implementation} is not registered, or does not match this layer"
         return layer.declined.get(choice.implementation, unknown)
     entry, match = layer.matches[choice.implementation]
-    if fact(match.output) is None or choice.layout not in entry.layouts:
+    if tensor_meta(match.output) is None or choice.layout not in entry.layouts:
         return "it does not support this layout"
     if reason := partition.misfit(entry):
         return reason
@@ -135,7 +135,7 @@ def refusal(partition: Partition, layer: Layer, choice: Choice, root: nn.Module,
 
 def _channels_last_refusal(partition: Partition, layer: Layer, root: nn.Module, cache: WeightCache) -> str | None:
     """Return why torch's own operators for a layer cannot run in channels_last, or None."""
-    if layer.passive:
+    if layer.shape_only:
         return "it does not read a tensor's memory"
     is_image = layer.output in partition.analysis.images
     if layer.barrier is None and kind(layer.nodes[0]) in CONVOLUTIONS and not is_image:

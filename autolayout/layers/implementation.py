@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from autolayout import devices
-from autolayout.layers.view import GraphView
+from autolayout.layers.graph_view import GraphView
 from autolayout.plan.records import INFERENCE, TRAINING
 
 DEVICES = devices.TYPES

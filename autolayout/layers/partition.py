@@ -10,11 +10,11 @@ from torch import fx
 
 from autolayout.capture.aliasing import holds_tensors
 from autolayout.capture.operators import CONVOLUTIONS
-from autolayout.capture.program import fact, info
+from autolayout.capture.program import info, tensor_meta
 from autolayout.layers.analysis import Analysis
+from autolayout.layers.graph_view import GraphView
 from autolayout.layers.implementation import Implementation, Match
 from autolayout.layers.rules import Barrier, kind
-from autolayout.layers.view import GraphView
 from autolayout.plan.records import INFERENCE, TRAINING, Value
 
 
@@ -37,7 +37,7 @@ class Layer:
     inputs: tuple[fx.Node, ...]
     matches: dict[str, tuple[Implementation, Match]]
     barrier: Barrier | None
-    passive: bool
+    shape_only: bool
     declined: dict[str, str]
 
     @property
@@ -89,7 +89,7 @@ class Partition:
             if node.op != "placeholder" and not analysis.is_fixed(node) and node not in graph.claimed
         ]
         self.layers = sorted(layers, key=lambda layer: analysis.aliasing.position[layer.nodes[-1]])
-        self.shown = [layer for layer in self.layers if not layer.passive and layer.output.op != "output"]
+        self.shown = [layer for layer in self.layers if not layer.shape_only and layer.output.op != "output"]
         self.by_name = {layer.name: layer for layer in self.layers}
         self.producer = {layer.output: layer for layer in self.layers}
         self.consumers: dict[fx.Node, list[Layer]] = {}
@@ -97,7 +97,7 @@ class Partition:
         for layer in self.layers:
             for value in layer.inputs:
                 self._last_user[analysis.aliasing.group.get(value)] = layer
-                if not layer.passive:
+                if not layer.shape_only:
                     self.consumers.setdefault(value, []).append(layer)
 
     def misfit(self, entry: Implementation) -> str | None:
@@ -161,12 +161,12 @@ class Partition:
     def owns(self, layer: Layer, value: fx.Node) -> bool:
         """Return whether a layer may overwrite one of its inputs, because nothing else can see that memory again."""
         groups = self.analysis.aliasing.group
-        group, facts = groups.get(value), fact(value)
-        if self.analysis.training or group is None or facts is None or value not in layer.inputs:
+        group, meta = groups.get(value), tensor_meta(value)
+        if self.analysis.training or group is None or meta is None or value not in layer.inputs:
             return False
         alone = all(other is value or groups.get(other) is not group for other in layer.inputs)
         alone = alone and not any(map(self.analysis.is_fixed, group.members))
-        return alone and facts.whole and not (group.external or group.shared_write) and self._last_user[group] is layer
+        return alone and meta.whole and not (group.external or group.shared_write) and self._last_user[group] is layer
 
     def values(self, cost: Callable[[fx.Node], tuple[float, float]] = lambda value: (0.0, 0.0)) -> list[Value]:
         """Return the tensors between layers, as the planner takes them.
@@ -180,10 +180,10 @@ class Partition:
                 continue
             producer = self.producer[node].name if node in self.producer else None
             names = tuple(layer.name for layer in consumers)
-            facts = fact(node)
+            meta = tensor_meta(node)
             # A tuple of tensors cannot be converted, and a slice cannot be given its place in its base again.
-            enter, leave = cost(node) if facts else (None, None)
-            leave = leave if facts and facts.whole else None
+            enter, leave = cost(node) if meta else (None, None)
+            leave = leave if meta and meta.whole else None
             if node in self.analysis.settled:
                 values += [Value(producer, (None,), enter, leave), Value(None, names, enter, leave)]
             else:

@@ -13,7 +13,7 @@ from torch import fx
 
 from autolayout import devices
 from autolayout.capture.operators import CONVOLUTIONS, names, op_name
-from autolayout.capture.program import fact, info
+from autolayout.capture.program import info, tensor_meta
 
 POINTWISE = names(
     "add sub rsub mul div true_divide neg abs pow rpow rdiv sqrt rsqrt square exp log log1p reciprocal sin cos erf "
@@ -78,7 +78,7 @@ def can_crash(weight: tuple[int, ...], stride: Any, transposed: bool) -> bool:
 
 
 def _crashes_in_backward(node: fx.Node) -> bool:
-    weight, stride = fact(argument(node, 1, "weight")), argument(node, 3, "stride", 1)
+    weight, stride = tensor_meta(argument(node, 1, "weight")), argument(node, 3, "stride", 1)
     if weight is None or not devices.of(weight.device).uses_onednn:
         return False
     return can_crash(weight.shape, stride, "transpose" in kind(node))
@@ -112,7 +112,7 @@ def can_miss_the_image(kernel: tuple[int, ...], stride: Any, padding: Any, dilat
 
 def _crashes_on_a_small_image(node: fx.Node) -> bool:
     # Seen in torch 2.14, along the width and with a bias, which folding a norm would add.
-    weight = fact(argument(node, 1, "weight"))
+    weight = tensor_meta(argument(node, 1, "weight"))
     if weight is None or "transpose" in kind(node) or not devices.of(weight.device).uses_onednn:
         return False
     settings = argument(node, 3, "stride", 1), argument(node, 4, "padding", 0), argument(node, 5, "dilation", 1)
@@ -130,7 +130,7 @@ def norms_a_frozen_input(node: fx.Node) -> bool:
     """Return whether a node is a GroupNorm that learns, although its input needs no gradient."""
     if kind(node) != "group_norm":
         return False
-    x, result = fact(argument(node, 0, "input")), fact(node)
+    x, result = tensor_meta(argument(node, 0, "input")), tensor_meta(node)
     return x is not None and result is not None and result.requires_grad and not x.requires_grad
 
 
@@ -156,7 +156,7 @@ def barrier(node: fx.Node, training: bool) -> Barrier | None:
     if name in NEW_AXES and training:
         # At batch 1 such a gradient fits both layouts, and norms and grouped convolutions misread it (torch 2.14).
         return Barrier("gradients that pass through a change of axes can be misread by channels_last kernels")
-    result = fact(node)
+    result = tensor_meta(node)
     if name == "group_norm" and result is not None and devices.of(result.device).is_host:
         return Barrier("torch's channels_last GroupNorm loses precision when the mean is large beside the spread")
     if result is not None and (result.dtype.is_complex or result.dtype in (torch.qint8, torch.quint8)):

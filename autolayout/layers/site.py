@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from autolayout.capture.program import Fact, fact
+from autolayout.capture.program import TensorMeta, tensor_meta
+from autolayout.core.layout import to_layout
 from autolayout.layers.code import compile_nodes, with_ancestors
 from autolayout.layers.implementation import Match
 from autolayout.layers.partition import Layer, Partition, inputs_of
 from autolayout.plan.records import INFERENCE, TRAINING, Choice
-from autolayout.runtime.layout import to_layout
-from autolayout.runtime.weights import Derived, WeightCache
+from autolayout.weights.cache import Derived, WeightCache
 
 
 def _look_up(module: Any, owners: list[str], name: str) -> Any:
@@ -66,8 +66,8 @@ class Site:
         self.mode = TRAINING if partition.analysis.training else INFERENCE
         self.caches_weights, self.alone = cache.enabled, cache.for_one_layer
         self.graph_key: object = cache
-        self.output: Fact = fact(match.output)  # type: ignore[assignment]
-        self.input: Fact = next(filter(None, map(fact, self.inputs)), self.output)
+        self.output: TensorMeta = tensor_meta(match.output)  # type: ignore[assignment]
+        self.input: TensorMeta = next(filter(None, map(tensor_meta, self.inputs)), self.output)
         self.is_image = match.output in partition.analysis.images
         self.device = torch.device(self.input.device)
 
@@ -126,7 +126,7 @@ class Site:
             # A tensor in a list attribute is an item of a node that is not itself a tensor.
             first = node.all_input_nodes[:1]
             stored = node.op == "get_attr" or (node.target is operator.getitem and self._is_container(first[0]))
-            if stored and fact(node):
+            if stored and tensor_meta(node):
                 owner = with_ancestors(self._partition.analysis, [node])[0].target
                 sources.append((str(owner).rpartition(".")[0], self.reader(node)))
         return self._cache.add(lambda: derive(*[read() for read in readers]), sources)
@@ -153,5 +153,5 @@ class Site:
 
     def as_written(self, *inputs: Any) -> Any:
         """Run the model's own operations after putting the inputs back in the original layout."""
-        facts = map(fact, self.inputs)
-        return self.unfused(*[to_layout(x, f.order) if f else x for x, f in zip(inputs, facts, strict=True)])
+        meta = map(tensor_meta, self.inputs)
+        return self.unfused(*[to_layout(x, f.order) if f else x for x, f in zip(inputs, meta, strict=True)])

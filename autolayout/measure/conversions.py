@@ -11,21 +11,21 @@ import torch
 
 from autolayout import devices
 from autolayout.capture.operands import random_tensor
-from autolayout.capture.program import Fact
+from autolayout.capture.program import TensorMeta
+from autolayout.core.layout import Order, to_layout
 from autolayout.errors import swallowed
 from autolayout.profiling import clock
-from autolayout.runtime.layout import Order, to_layout
 
 logger = logging.getLogger(__name__)
 DISPATCH_US = 2.0  # even a conversion that finds nothing to move
 _SMALL = 1 << 16  # bytes: not worth timing
-Conversion = tuple[Fact, Order]
+Conversion = tuple[TensorMeta, Order]
 
 
-def moves_data(tensor_meta: Fact, order: Order) -> bool:
+def moves_data(meta: TensorMeta, order: Order) -> bool:
     """Return whether giving a tensor's axes this order changes its memory."""
-    long_axes = {axis for axis, size in enumerate(tensor_meta.shape) if size > 1}
-    return [axis for axis in tensor_meta.order if axis in long_axes] != [axis for axis in order if axis in long_axes]
+    long_axes = {axis for axis, size in enumerate(meta.shape) if size > 1}
+    return [axis for axis in meta.order if axis in long_axes] != [axis for axis in order if axis in long_axes]
 
 
 class ConversionCosts:
@@ -35,14 +35,14 @@ class ConversionCosts:
         self._device, self._training = devices.of(device), training
         self._copy_us: dict[Conversion, float] = {}
 
-    def __call__(self, tensor_meta: Fact, order: Order) -> float:
+    def __call__(self, meta: TensorMeta, order: Order) -> float:
         """Return the microseconds that giving a tensor's axes this order adds to a step."""
-        if not moves_data(tensor_meta, order):
+        if not moves_data(meta, order):
             return DISPATCH_US
-        conversion = dataclasses.replace(tensor_meta, requires_grad=False, whole=True), order
-        estimate_us = self._device.copy_us + tensor_meta.nbytes / self._device.bytes_per_us
+        conversion = dataclasses.replace(meta, requires_grad=False, whole=True), order
+        estimate_us = self._device.copy_us + meta.nbytes / self._device.bytes_per_us
         copy_us = self._copy_us.setdefault(conversion, estimate_us)
-        if self._training and tensor_meta.requires_grad:  # the gradient is converted back
+        if self._training and meta.requires_grad:  # the gradient is converted back
             return 2 * copy_us + self._device.function_us
         return copy_us
 

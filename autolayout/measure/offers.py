@@ -13,7 +13,7 @@ from autolayout.layers.partition import Layer, Partition
 from autolayout.plan.decide import by_preference, rule_out
 from autolayout.plan.records import LAYOUTS, TORCH, Candidate, Candidates, Choice
 from autolayout.profiling.records import LabelCost
-from autolayout.runtime.weights import WeightCache
+from autolayout.weights.cache import WeightCache
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ import torch
 from torch import fx
 
 from autolayout.capture.operands import random_tensor, restrided
-from autolayout.capture.program import Fact, info, map_values, values_in
+from autolayout.capture.program import TensorMeta, info, map_values, values_in
 from autolayout.plan.records import ORIGINAL
 
 _LARGEST = 8.0
-Range = Callable[[torch.Tensor, Fact], object]  # moves a tensor's standard normal values into a range, in place
+Range = Callable[[torch.Tensor, TensorMeta], object]  # moves a tensor's standard normal values into a range, in place
 
 
-def _signed(tensor: torch.Tensor, tensor_meta: Fact) -> None:
+def _signed(tensor: torch.Tensor, tensor_meta: TensorMeta) -> None:
     """Make an image loud at its left and quiet at its right.
 
     The loud part passes the bends of ReLU6 and Hardswish, and in the quiet part a wrong bias shows.
@@ -31,12 +31,12 @@ def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
 
 
-def _unit_interval(tensor: torch.Tensor, _: Fact) -> None:
+def _unit_interval(tensor: torch.Tensor, _: TensorMeta) -> None:
     """Give values between 0 and 1, for roots, logarithms and the like."""
     _memory_of(tensor).sigmoid_()
 
 
-def _small(tensor: torch.Tensor, _: Fact) -> None:
+def _small(tensor: torch.Tensor, _: TensorMeta) -> None:
     """Give values that a layer with a large gain does not take past the end of float16."""
     _memory_of(tensor).mul_(2.0**-8)
 
@@ -68,7 +68,7 @@ class Operands:
 
             def laid_out(value: Any) -> Any:
                 tensor_meta = next(wanted)
-                if not isinstance(tensor_meta, Fact):
+                if not isinstance(tensor_meta, TensorMeta):
                     return value
                 tensor = restrided(value.detach(), tensor_meta.strides)
                 return tensor.requires_grad_(self._training and tensor_meta.requires_grad)
@@ -80,7 +80,7 @@ class Operands:
         seeds = itertools.count(1)
 
         def make(value: Any) -> Any:
-            if not isinstance(value, Fact):
+            if not isinstance(value, TensorMeta):
                 return value
             tensor = random_tensor(value, next(seeds))
             if tensor.is_floating_point() and tensor.numel() and tensor.element_size() > 1:
@@ -94,7 +94,7 @@ class Operands:
         strides = torch.empty_like(output, device="meta").stride()
         if (index, strides) not in self._gradients:
             plain = torch.empty(output.shape, device="meta").stride()
-            tensor_meta = Fact(tuple(output.shape), plain, output.dtype, str(output.device), False, True)
+            tensor_meta = TensorMeta(tuple(output.shape), plain, output.dtype, str(output.device), False, True)
             self._gradients[index, strides] = restrided(random_tensor(tensor_meta, -index), strides)
         return self._gradients[index, strides]
 

@@ -17,7 +17,7 @@ from autolayout.pipeline.arguments import Settings
 from autolayout.pipeline.records import ModeResult, PlannedProgram, Traced
 from autolayout.plan.decide import restricted
 from autolayout.plan.records import TORCH, Candidates, Choice, Choices
-from autolayout.runtime.weights import WeightCache
+from autolayout.weights.cache import WeightCache
 
 
 def _pin_of(layer: Layer, pins: Mapping[str, str]) -> str | None:
@@ -118,7 +118,7 @@ def check_pins_held(results: Sequence[ModeResult], pins: Mapping[str, str]) -> N
             for planned, decisions in result.plan.items():
                 for layer in (layer for layer in planned.partition.layers if _pin_of(layer, pins) == name):
                     used = used or decisions[layer.name].choice.implementation == name
-                    candidates = result.surveyed.surveys[planned].options[layer.name].candidates
+                    candidates = result.tuned.tunings[planned].options[layer.name].candidates
                     reasons += [c.unavailable for c in candidates if c.choice.implementation == name and c.unavailable]
         if not used:
             raise _cannot_pin(name, reasons)

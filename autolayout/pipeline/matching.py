@@ -37,7 +37,7 @@ class _Operations:
         self.owners: dict[fx.Node, SavedLayer] = {}
         self.order: dict[fx.Node, int] = {}
         self.active: list[fx.Node] = []  # those that read a tensor's values
-        self.passive_kinds: set[str] = set()
+        self.shape_only_kinds: set[str] = set()
         self._by_place: dict[tuple[str, str], list[fx.Node]] = defaultdict(list)
         for planned in traced.programs:
             analysis = planned.partition.analysis
@@ -46,7 +46,7 @@ class _Operations:
                     continue
                 self.order[node] = len(self.order)
                 if analysis.reads_metadata(node):
-                    self.passive_kinds.add(kind(node))
+                    self.shape_only_kinds.add(kind(node))
                 else:
                     self.active.append(node)
                     self._by_place[info(node).module, kind(node)].append(node)
@@ -65,7 +65,7 @@ class _Operations:
             if following:
                 chain.append(min(following, key=self.order.__getitem__))
                 self.owners[chain[-1]] = saved
-            elif op not in self.passive_kinds:
+            elif op not in self.shape_only_kinds:
                 complete = False
         return complete
 

@@ -7,17 +7,17 @@ rivals: one that converts every convolution, and one that also takes every defau
 from __future__ import annotations
 
 from autolayout.pipeline.constraints import narrowed
-from autolayout.pipeline.records import Plan, Surveys, changes_of
+from autolayout.pipeline.records import Plan, Tunings, changes_of
 from autolayout.plan.decide import decide, time_of, with_times
 
 MEASURED, EVERYWHERE, DEFAULTS = "measured", "all-converted", "all-defaults"
 DEFAULTS_EDGE = 1.02  # another plan must be this much faster to displace the defaults, which suit every size
 
 
-def make_plan(name: str, replayed: bool, surveys: Surveys) -> Plan:
+def make_plan(name: str, replayed: bool, tunings: Tunings) -> Plan:
     """Return the ``MEASURED``, ``EVERYWHERE`` or ``DEFAULTS`` plan, within the choices that are already made."""
     plan = {}
-    for planned, found in surveys.items():
+    for planned, found in tunings.items():
         layers, values = found.options, found.values
         if name == DEFAULTS:
             layers, values = found.untimed_options, found.untimed_values
@@ -28,7 +28,7 @@ def make_plan(name: str, replayed: bool, surveys: Surveys) -> Plan:
     return plan
 
 
-def is_worth_racing(defaults: Plan, other: Plan, surveys: Surveys) -> bool:
+def is_worth_racing(defaults: Plan, other: Plan, tunings: Tunings) -> bool:
     """Return whether another plan is the same as the defaults, or might beat them by ``DEFAULTS_EDGE``.
 
     It cannot if it has the same layouts, and the layers that it computes differently save too little when timed alone.
@@ -39,7 +39,7 @@ def is_worth_racing(defaults: Plan, other: Plan, surveys: Surveys) -> bool:
     total_us = saved_us = 0.0
     for planned, decisions in defaults.items():
         for name, decision in decisions.items():
-            layer, choice = surveys[planned].options[name], other[planned][name].choice
+            layer, choice = tunings[planned].options[name], other[planned][name].choice
             default_us, other_us = time_of(layer, decision.choice), time_of(layer, choice)
             total_us += default_us or 0.0
             if choice == decision.choice:

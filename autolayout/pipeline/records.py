@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from autolayout.capture.frames import Obstacle
+from autolayout.capture.frames import GraphBreak
 from autolayout.capture.program import Program
 from autolayout.capture.recording import Capture
 from autolayout.layers.partition import Partition
-from autolayout.measure.survey import Survey
+from autolayout.measure.autotune import Tuning
 from autolayout.plan.records import AS_WRITTEN, Choice, Choices, Decisions
 from autolayout.profiling.records import Profile
 from autolayout.rewrite.variant import Variant
@@ -65,7 +65,7 @@ class PlannedProgram:
 
 
 Plan = Mapping[PlannedProgram, Decisions]
-Surveys = Mapping[PlannedProgram, Survey]
+Tunings = Mapping[PlannedProgram, Tuning]
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Traced:
     request: Request
     capture: Capture = field(default_factory=Capture)
     programs: tuple[PlannedProgram, ...] = ()
-    in_python: Mapping[type, Obstacle] = field(default_factory=dict)
+    in_python: Mapping[type, GraphBreak] = field(default_factory=dict)
     saved: SavedCall | None = None
     budget_s: float | None = None
 
@@ -123,16 +123,16 @@ class Traced:
 
 
 @dataclass(frozen=True, eq=False)
-class Surveyed:
+class Tuned:
     """A traced call, with the original's profile and every layer's candidates."""
 
     traced: Traced
     before: Profile
-    surveys: Surveys = field(default_factory=dict)
+    tunings: Tunings = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
-class Contender:
+class CandidatePlan:
     """A plan that passed verification. ``is_default`` marks the one that takes every layer's default implementation."""
 
     name: str
@@ -154,9 +154,9 @@ class Verified:
         sought_second: False if no second size was looked for.
     """
 
-    surveyed: Surveyed
+    tuned: Tuned
     first_plan: Plan
-    contenders: tuple[Contender, ...] = ()
+    contenders: tuple[CandidatePlan, ...] = ()
     failures: Mapping[str, str] = field(default_factory=dict)
     second: Workload | None = None
     sought_second: bool = True
@@ -176,7 +176,7 @@ class Raced:
     """
 
     verified: Verified
-    winner: Contender | None = None
+    winner: CandidatePlan | None = None
     race: Race | None = None
     second_race: Race | None = None
     second_failure: str | None = None
@@ -198,7 +198,7 @@ class ModeResult:
         parts_passed: Whether every submodule's share of the plan passed verification.
     """
 
-    surveyed: Surveyed
+    tuned: Tuned
     reason: str = ""
     plan: Plan = field(default_factory=dict)
     applied: bool = False
@@ -210,7 +210,7 @@ class ModeResult:
     @property
     def traced(self) -> Traced:
         """The call and its graphs."""
-        return self.surveyed.traced
+        return self.tuned.traced
 
 
 def choices_of(decisions: Decisions) -> Choices:

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from autolayout.measure.survey import Survey
-from autolayout.pipeline.records import Plan, PlannedProgram, Surveys, changes_of, choices_of, variants_of
+from autolayout.measure.autotune import Tuning
+from autolayout.pipeline.records import Plan, PlannedProgram, Tunings, changes_of, choices_of, variants_of
 from autolayout.plan.decide import rule_out
 from autolayout.plan.records import TORCH, Candidates, Choice
 from autolayout.rewrite.variant import Variant
@@ -36,7 +36,7 @@ class Repaired:
 
     plan: Plan
     verdict: Verdict
-    surveys: Surveys
+    tunings: Tunings
 
 
 def _first_failing(count: int, fails: Callable[[int], bool]) -> int:
@@ -69,7 +69,7 @@ def _culprit(check: Check, plan: Plan) -> tuple[PlannedProgram, str]:
     return changed[_first_failing(len(changed), fails)]
 
 
-def _without(survey: Survey, layers: Collection[str], blamed: Choice, reason: str) -> Survey:
+def _without(tuning: Tuning, layers: Collection[str], blamed: Choice, reason: str) -> Tuning:
     def is_blamed(choice: Choice) -> bool:
         if choice.implementation != blamed.implementation:
             return False
@@ -78,10 +78,10 @@ def _without(survey: Survey, layers: Collection[str], blamed: Choice, reason: st
     def cleared(table: dict[str, Candidates]) -> dict[str, Candidates]:
         return {**table, **{name: rule_out(table[name], is_blamed, reason) for name in layers}}
 
-    return dataclasses.replace(survey, options=cleared(survey.options), untimed_options=cleared(survey.untimed_options))
+    return dataclasses.replace(tuning, options=cleared(tuning.options), untimed_options=cleared(tuning.untimed_options))
 
 
-def repaired(check: Check, surveys: Surveys, make_plan: Callable[[Surveys], Plan]) -> Repaired:
+def repaired(check: Check, tunings: Tunings, make_plan: Callable[[Tunings], Plan]) -> Repaired:
     """Plan and verify until a plan passes, ruling out one wrong candidate each time.
 
     Args:
@@ -94,10 +94,10 @@ def repaired(check: Check, surveys: Surveys, make_plan: Callable[[Surveys], Plan
     """
     strikes: Counter[str] = Counter()
     while True:
-        plan = make_plan(surveys)
+        plan = make_plan(tunings)
         verdict = check(variants_of(plan)) if any(changes_of(plan)) else Verdict()
         if not _is_wrong(verdict) or strikes.total() == _REPAIRS:
-            return Repaired(plan, verdict, surveys)
+            return Repaired(plan, verdict, tunings)
         if not strikes:
             _check_graphs(check, list(plan))
         planned, name = _culprit(check, plan)
@@ -105,7 +105,7 @@ def repaired(check: Check, surveys: Surveys, make_plan: Callable[[Surveys], Plan
         strikes[choice.implementation] += 1
         reason = f"with {choice.implementation} here the model failed verification: {verdict.problem}"
         logger.info("%s: %s", planned.partition.by_name[name].module or "the root module", reason)
-        surveys = {**surveys, planned: _without(surveys[planned], [name], choice, reason)}
+        tunings = {**tunings, planned: _without(tunings[planned], [name], choice, reason)}
         if choice.implementation != TORCH and strikes[choice.implementation] == _STRIKES:
             reason = f"it failed verification on {_STRIKES} other layers"
-            surveys = {other: _without(survey, survey.options, choice, reason) for other, survey in surveys.items()}
+            tunings = {other: _without(tuning, tuning.options, choice, reason) for other, tuning in tunings.items()}

@@ -14,6 +14,7 @@ from torch import nn
 
 from autolayout import devices
 from autolayout.capture.frames import summarize
+from autolayout.core.modules import base_class
 from autolayout.errors import InputError
 from autolayout.implementations import registered
 from autolayout.pipeline.explain.environment import dtype_name, environment
@@ -21,7 +22,6 @@ from autolayout.pipeline.matching import Misfit, carry_over, has_the_same_graphs
 from autolayout.pipeline.records import SavedCall, SavedLayer, Traced
 from autolayout.plan.records import LAYOUTS, TORCH, Choice, Choices
 from autolayout.report import Report, schema
-from autolayout.runtime.state import base_class
 from autolayout.sandbox.subject import Workload
 
 Saved = Report | dict[str, Any] | str | os.PathLike[str]

@@ -14,14 +14,14 @@ from torch import nn
 
 from autolayout import devices
 from autolayout.capture.operators import CONVOLUTIONS
-from autolayout.capture.program import Program, fact
+from autolayout.capture.program import Program, tensor_meta
+from autolayout.core.arguments import tensors_in
 from autolayout.errors import InputError
 from autolayout.layers.rules import argument, kind
 from autolayout.pipeline import verdicts
 from autolayout.pipeline.arguments import Arguments, Settings
 from autolayout.pipeline.records import Request, Traced
 from autolayout.plan.records import INFERENCE, TRAINING
-from autolayout.runtime.arguments import tensors_in
 from autolayout.sandbox import inputs
 from autolayout.sandbox.calls import RecordedCall, Recording
 from autolayout.sandbox.subject import Workload
@@ -113,13 +113,13 @@ def accepted(requests: Sequence[Request]) -> list[Request]:
             request.workload.try_once()
         except InputError as error:
             logger.info("a call of %s cannot be planned: %s", request.workload.method, error)
-            obstacle = verdicts.our_obstacle(error.__cause__)
-            if obstacle is None and not request.implied:
+            graph_break = verdicts.our_graph_break(error.__cause__)
+            if graph_break is None and not request.implied:
                 rejections.append(error)
             if len(rejections) == asked:
                 raise rejections[0] from rejections[0].__cause__
             where = "in eval mode, " if request.implied else ""
-            request = dataclasses.replace(request, refusal=obstacle or f"Not planned: {where}{error}")
+            request = dataclasses.replace(request, refusal=graph_break or f"Not planned: {where}{error}")
         found.append(request)
     return found
 
@@ -135,10 +135,10 @@ def _cost(traced: Traced) -> float:
     """Return the multiplications in a call's graphs, times its count. Unlike a timing, this repeats exactly."""
     total = 0
     for node in (node for planned in traced.programs for node in planned.program.graph.nodes):
-        result = fact(node)
+        result = tensor_meta(node)
         if result is None or not node.op.startswith("call"):
             continue
-        weight = fact(argument(node, 1, "weight")) if kind(node) in CONVOLUTIONS | {"linear"} else None
+        weight = tensor_meta(argument(node, 1, "weight")) if kind(node) in CONVOLUTIONS | {"linear"} else None
         total += torch.Size(result.shape).numel() * (math.prod(weight.shape[1:]) if weight else 1)
     passes = 3 if traced.workload.training else 1
     return total * passes * traced.request.count

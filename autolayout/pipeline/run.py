@@ -11,22 +11,22 @@ from typing import Any
 
 from torch import nn
 
-from autolayout.capture.frames import Obstacle
+from autolayout.capture.frames import GraphBreak
 from autolayout.capture.recording import Untraced
+from autolayout.copies.copy_on_write import lending
+from autolayout.copies.fingerprint import fingerprint
+from autolayout.core.modules import base_class
 from autolayout.errors import swallowed
 from autolayout.measure.progress import Progress
 from autolayout.pipeline import constraints, precision, requests, shortcut, stages, variants, verdicts
 from autolayout.pipeline.arguments import Arguments, Settings, resolve
 from autolayout.pipeline.explain.record import optimize_record, profile_record
-from autolayout.pipeline.records import ModeResult, Request, Surveyed, Traced
+from autolayout.pipeline.records import ModeResult, Request, Traced, Tuned
 from autolayout.pipeline.repair import NotReproduced
 from autolayout.profiling import clock
 from autolayout.profiling.records import Profile
 from autolayout.report import Report
 from autolayout.rewrite.module import attachment_of, install, transplant
-from autolayout.runtime.fingerprint import fingerprint
-from autolayout.runtime.lending import lending
-from autolayout.runtime.state import base_class
 from autolayout.sandbox.process import sandbox
 from autolayout.sandbox.sizes import second_size
 from autolayout.verify.check import Checker
@@ -55,9 +55,9 @@ def _run_stages(traced: Traced, settings: Settings, progress: Progress, export: 
     """Take one traced call through the remaining stages."""
     if not settings.profiles and (replayed := shortcut.replay_quickly(traced, progress)):
         return replayed
-    surveyed = stages.survey_layers(traced, settings, progress, export)
+    tuned = stages.autotune_layers(traced, settings, progress, export)
     checker = _checker(traced)
-    verified = stages.verify(surveyed, checker, precision.check_for(traced, checker, settings, progress), progress)
+    verified = stages.verify(tuned, checker, precision.check_for(traced, checker, settings, progress), progress)
     raced = stages.race_plans(verified, progress)
     return stages.conclude(raced, checker, settings)
 
@@ -70,7 +70,7 @@ def run_profile(model: nn.Module, sample: Any, arguments: Arguments) -> Report:
         calls = [stages.trace(request, settings, progress) for request in requests.accepted(asked)]
         main = requests.ranked(calls, settings)[0]
         if main.request.refusal is None:
-            result = ModeResult(stages.survey_layers(main, settings, progress))
+            result = ModeResult(stages.autotune_layers(main, settings, progress))
         else:
             result = _unplanned(main, main.request.refusal)
         report = Report(profile_record(result))
@@ -104,7 +104,7 @@ def _checker(traced: Traced) -> Checker:
 def _unplanned(traced: Traced, reason: str) -> ModeResult:
     """Return the result for a call that keeps the model's own code, without any graph."""
     capture = dataclasses.replace(traced.capture, convolutions_in_graph=0)
-    return ModeResult(Surveyed(dataclasses.replace(traced, capture=capture, programs=()), Profile(reason)), reason)
+    return ModeResult(Tuned(dataclasses.replace(traced, capture=capture, programs=()), Profile(reason)), reason)
 
 
 def _plan_call(traced: Traced, settings: Settings, progress: Progress, export: Path | None = None) -> ModeResult:
@@ -117,27 +117,27 @@ def _plan_call(traced: Traced, settings: Settings, progress: Progress, export: P
         except NotReproduced as failure:
             path, reason = failure.module, f"does something that its graph does not: {failure}"
         except Exception as error:
-            if (obstacle := verdicts.our_obstacle(error)) is None:
+            if (graph_break := verdicts.our_graph_break(error)) is None:
                 raise
             swallowed(logger, error, f"planning {traced.workload.mode}")
-            return _unplanned(traced, obstacle)
+            return _unplanned(traced, graph_break)
         logger.info("%s %s", path or "the root module", reason)
         kind = base_class(traced.workload.model.get_submodule(path))
         if kind in traced.in_python or retraces == _RETRACES:
             break
-        again = stages.trace(traced.request, settings, progress, {**traced.in_python, kind: Obstacle(reason)})
+        again = stages.trace(traced.request, settings, progress, {**traced.in_python, kind: GraphBreak(reason)})
         traced = constraints.constrained(dataclasses.replace(again, budget_s=traced.budget_s), settings)
     untraced = [*traced.capture.untraced, Untraced(path, kind.__name__, None, reason, "")]
     traced = dataclasses.replace(traced, capture=dataclasses.replace(traced.capture, untraced=untraced))
     result = _unplanned(traced, verdicts.NOT_REPRODUCED)
     if not settings.profiles:
         return result
-    return dataclasses.replace(result, surveyed=Surveyed(result.traced, stages.profile(result.traced, export=export)))
+    return dataclasses.replace(result, tuned=Tuned(result.traced, stages.profile(result.traced, export=export)))
 
 
 def _profile_result(main: ModeResult, settings: Settings, progress: Progress) -> Profile:
     if not settings.profiles or main.traced.request.refusal is not None:
-        return main.surveyed.before
+        return main.tuned.before
     progress.stage("profiling the result")
     whole = [variant for variant in main.variants if not variant.is_part]
     return stages.profile(main.traced, whole if main.applied else None, settings.exports.get("after"))

@@ -10,17 +10,17 @@ import logging
 
 from autolayout.layers.candidates import refusal
 from autolayout.layers.rules import kind
+from autolayout.measure.autotune import Tuning
 from autolayout.measure.conversions import ConversionCosts
 from autolayout.measure.progress import Progress
-from autolayout.measure.survey import Survey
 from autolayout.pipeline import plans, variants, verdicts
 from autolayout.pipeline.records import (
-    Contender,
+    CandidatePlan,
     ModeResult,
     PlannedProgram,
     Raced,
-    Surveyed,
     Traced,
+    Tuned,
     Verified,
     changes_of,
     variants_of,
@@ -28,8 +28,8 @@ from autolayout.pipeline.records import (
 from autolayout.pipeline.replay import describe_call
 from autolayout.plan.records import AS_WRITTEN, Candidate, Candidates
 from autolayout.profiling.records import Profile
-from autolayout.runtime.weights import WeightCache
 from autolayout.verify.check import Checker
+from autolayout.weights.cache import WeightCache
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def _is_as_saved(traced: Traced) -> bool:
     return True
 
 
-def _untried_survey(planned: PlannedProgram) -> Survey:
+def _untried_tuning(planned: PlannedProgram) -> Tuning:
     """Return a survey in which each layer has its saved choice, and can otherwise only stay as written."""
     layers = {}
     for layer in planned.partition.layers:
@@ -62,7 +62,7 @@ def _untried_survey(planned: PlannedProgram) -> Survey:
         candidates = tuple(Candidate(choice, default=choice != AS_WRITTEN) for choice in choices)
         layers[layer.name] = Candidates(candidates, layer.is_convolution, note="the saved plan chose for it")
     values = planned.partition.values()
-    return Survey(layers, values, layers, values, timed=False)
+    return Tuning(layers, values, layers, values, timed=False)
 
 
 def replay_quickly(traced: Traced, progress: Progress) -> ModeResult | None:
@@ -70,8 +70,8 @@ def replay_quickly(traced: Traced, progress: Progress) -> ModeResult | None:
     if traced.saved is None or not _is_as_saved(traced):
         return None
     workload, sample_size_only = traced.workload, traced.saved.sample_size_only
-    surveys = {planned: _untried_survey(planned) for planned in traced.programs}
-    plan = plans.make_plan(plans.DEFAULTS, True, surveys)
+    tunings = {planned: _untried_tuning(planned) for planned in traced.programs}
+    plan = plans.make_plan(plans.DEFAULTS, True, tunings)
     if not any(changes_of(plan)):
         return None
     progress.stage(f"verifying {workload.mode}")
@@ -85,8 +85,8 @@ def replay_quickly(traced: Traced, progress: Progress) -> ModeResult | None:
     else:
         costs = ConversionCosts(workload.device, workload.training)
         installed = variants_of(plan) + variants.part_variants(plan, costs)
-    surveyed = Surveyed(traced, Profile(verdicts.NOT_PROFILED), surveys)
-    winner = Contender(plans.DEFAULTS, plan, verdict, is_default=True)
-    raced = Raced(Verified(surveyed, plan, (winner,), sought_second=False), winner)
+    tuned = Tuned(traced, Profile(verdicts.NOT_PROFILED), tunings)
+    winner = CandidatePlan(plans.DEFAULTS, plan, verdict, is_default=True)
+    raced = Raced(Verified(tuned, plan, (winner,), sought_second=False), winner)
     reason = verdicts.reason(raced, True, sample_size_only, ())
-    return ModeResult(surveyed, reason, plan, True, sample_size_only, tuple(installed), raced, parts_passed=True)
+    return ModeResult(tuned, reason, plan, True, sample_size_only, tuple(installed), raced, parts_passed=True)

@@ -11,26 +11,26 @@ from pathlib import Path
 from torch import nn
 
 from autolayout import devices
-from autolayout.capture.frames import Obstacle
+from autolayout.capture.frames import GraphBreak
 from autolayout.capture.recording import Unit, record
 from autolayout.errors import InputError, brief, swallowed
 from autolayout.implementations import registered
 from autolayout.layers.candidates import cut
+from autolayout.measure.autotune import Job, autotune
 from autolayout.measure.conversions import ConversionCosts
 from autolayout.measure.observe import observe
 from autolayout.measure.progress import Progress
-from autolayout.measure.survey import Job, survey
 from autolayout.pipeline import variants, verdicts
 from autolayout.pipeline.arguments import Settings
 from autolayout.pipeline.plans import DEFAULTS, DEFAULTS_EDGE, EVERYWHERE, MEASURED, is_worth_racing, make_plan
 from autolayout.pipeline.records import (
-    Contender,
+    CandidatePlan,
     ModeResult,
     PlannedProgram,
     Raced,
     Request,
-    Surveyed,
     Traced,
+    Tuned,
     Verified,
     changes_of,
     variants_of,
@@ -46,7 +46,7 @@ from autolayout.verify.race import Retired, heats, race
 
 logger = logging.getLogger(__name__)
 # Of a call's budget. The rest is for the races, whose fewest rounds often run over.
-_SURVEY_SHARE, _HEATS_SHARE, _FINAL_SHARE, _SECOND_SHARE = 0.4, 0.15, 0.25, 0.1
+_AUTOTUNE_SHARE, _HEATS_SHARE, _FINAL_SHARE, _SECOND_SHARE = 0.4, 0.15, 0.25, 0.1
 _CACHES_OVER_WEIGHTS, _SMALL_CACHES = 3, 400 << 20  # how much memory the plans in one heat may hold
 
 
@@ -59,20 +59,20 @@ def _cut(prefix: str, unit: Unit, model: nn.Module, settings: Settings) -> Plann
 
 
 def trace(
-    request: Request, settings: Settings, progress: Progress, in_python: Mapping[type, Obstacle] | None = None
+    request: Request, settings: Settings, progress: Progress, in_python: Mapping[type, GraphBreak] | None = None
 ) -> Traced:
     """Return a call's graphs, cut into layers. ``in_python`` names classes that are not to be traced."""
     if request.refusal is not None:
         return Traced(request)
-    workload, obstacles = request.workload, dict(in_python or {})
+    workload, graph_breaks = request.workload, dict(in_python or {})
     progress.stage(f"tracing {workload.mode}")
     seed(workload.device)
     with workload.ambient():
-        capture = record(workload.copy, workload.sample, workload.device, obstacles, workload.method)
+        capture = record(workload.copy, workload.sample, workload.device, graph_breaks, workload.method)
     programs = [_cut(f"{workload.mode}.{n}.", unit, workload.model, settings) for n, unit in enumerate(capture.units)]
     if workload.training:
         workload.release()  # the traced run's activations
-    return Traced(request, capture, tuple(programs), obstacles)
+    return Traced(request, capture, tuple(programs), graph_breaks)
 
 
 def profile(traced: Traced, installed: Sequence[Variant] | None = None, export: Path | None = None) -> Profile:
@@ -100,7 +100,7 @@ def _job(planned: PlannedProgram, before: Profile, only_wanted: bool) -> Job:
     return Job(planned.partition, charges if before.measured else None, planned.wanted, only_wanted)
 
 
-def survey_layers(traced: Traced, settings: Settings, progress: Progress, export: Path | None = None) -> Surveyed:
+def autotune_layers(traced: Traced, settings: Settings, progress: Progress, export: Path | None = None) -> Tuned:
     """Profile the graphs as written, then try each layer's candidates and time those that the budget reaches."""
     before = Profile(verdicts.NOT_PROFILED)
     if settings.profiles:
@@ -108,39 +108,39 @@ def survey_layers(traced: Traced, settings: Settings, progress: Progress, export
         before = profile(traced, export=export)
     # A report's structure comes from every default candidate, so only a replay without one can skip them.
     jobs = [_job(planned, before, only_wanted=not settings.profiles) for planned in traced.programs]
-    budget_s = None if traced.budget_s is None else traced.budget_s * _SURVEY_SHARE
-    surveys = survey(traced.workload, jobs, budget_s, progress)
+    budget_s = None if traced.budget_s is None else traced.budget_s * _AUTOTUNE_SHARE
+    tunings = autotune(traced.workload, jobs, budget_s, progress)
     traced.workload.release()
-    return Surveyed(traced, before, dict(zip(traced.programs, surveys, strict=True)))
+    return Tuned(traced, before, dict(zip(traced.programs, tunings, strict=True)))
 
 
-def verify(surveyed: Surveyed, checker: Checker, check: Check, progress: Progress) -> Verified:
+def verify(tuned: Tuned, checker: Checker, check: Check, progress: Progress) -> Verified:
     """Make the plans, repair each until it gives the original's results, and return those that do.
 
     Raises:
         NotReproduced: A graph is wrong even as written.
     """
-    traced, surveys = surveyed.traced, surveyed.surveys
+    traced, tunings = tuned.traced, tuned.tunings
     replayed = traced.saved is not None
     if traced.saved is not None and not traced.saved.applied:
-        return Verified(surveyed, make_plan(DEFAULTS, replayed, surveys))
+        return Verified(tuned, make_plan(DEFAULTS, replayed, tunings))
     progress.stage(f"verifying {traced.workload.mode}")
     outcomes: dict[str, Repaired] = {}
     for name in (DEFAULTS,) if traced.budget_s is None else (MEASURED, EVERYWHERE, DEFAULTS):
-        plan = make_plan(name, replayed, surveys)
+        plan = make_plan(name, replayed, tunings)
         if changes_of(plan) in [changes_of(known.plan) for known in outcomes.values()]:
             continue
-        if name == DEFAULTS or is_worth_racing(make_plan(DEFAULTS, replayed, surveys), plan, surveys):
-            outcomes[name] = repaired(check, surveys, functools.partial(make_plan, name, replayed))
-            surveys = outcomes[name].surveys
-    defaults = changes_of(make_plan(DEFAULTS, replayed, surveys))
+        if name == DEFAULTS or is_worth_racing(make_plan(DEFAULTS, replayed, tunings), plan, tunings):
+            outcomes[name] = repaired(check, tunings, functools.partial(make_plan, name, replayed))
+            tunings = outcomes[name].tunings
+    defaults = changes_of(make_plan(DEFAULTS, replayed, tunings))
     contenders = [
-        Contender(name, found.plan, found.verdict, changes_of(found.plan) == defaults)
+        CandidatePlan(name, found.plan, found.verdict, changes_of(found.plan) == defaults)
         for name, found in outcomes.items()
         if found.verdict.problem is None and any(changes_of(found.plan))
     ]
     return Verified(
-        surveyed=dataclasses.replace(surveyed, surveys=surveys),
+        tuned=dataclasses.replace(tuned, tunings=tunings),
         first_plan=next(iter(outcomes.values())).plan,
         contenders=tuple(contenders),
         failures={name: found.verdict.problem for name, found in outcomes.items() if found.verdict.problem},
@@ -148,13 +148,13 @@ def verify(surveyed: Surveyed, checker: Checker, check: Check, progress: Progres
     )
 
 
-def _stand_in(workload: Workload, contender: Contender) -> nn.Module:
+def _stand_in(workload: Workload, contender: CandidatePlan) -> nn.Module:
     return quietly_installed(workload.copy(), variants_of(contender.plan))
 
 
-def _ranking(verified: Verified, seconds: float) -> tuple[list[Contender], dict[str, str]]:
+def _ranking(verified: Verified, seconds: float) -> tuple[list[CandidatePlan], dict[str, str]]:
     """Return the contenders that finished their heats, the fastest first, and why the others did not."""
-    contenders, workload = verified.contenders, verified.surveyed.traced.workload
+    contenders, workload = verified.contenders, verified.tuned.traced.workload
     if len(contenders) == 1:
         return list(contenders), {}
     weights = sum(weight.numel() * weight.element_size() for weight in workload.model.parameters())
@@ -164,15 +164,15 @@ def _ranking(verified: Verified, seconds: float) -> tuple[list[Contender], dict[
     found = heats(workload, makers, seconds, at_once)
     logger.info("the plans' relative speeds are %s", found.speeds)
 
-    def score(contender: Contender) -> float:
+    def score(contender: CandidatePlan) -> float:
         return found.speeds[contender.name] * (DEFAULTS_EDGE if contender.is_default else 1)
 
     return sorted((c for c in contenders if c.name in found.speeds), key=score, reverse=True), found.failures
 
 
-def _final(verified: Verified, contender: Contender, budget_s: float, progress: Progress) -> Raced:
+def _final(verified: Verified, contender: CandidatePlan, budget_s: float, progress: Progress) -> Raced:
     """Race one plan at the sample's size, and at the second. Raises Retired if it does not finish the first."""
-    traced = verified.surveyed.traced
+    traced = verified.tuned.traced
     hazard = one_liner.hazard(traced.workload, [planned.partition for planned in traced.programs])
     fast = _stand_in(traced.workload, contender)
     progress.stage("racing the original and the one-liner")
@@ -191,7 +191,7 @@ def _final(verified: Verified, contender: Contender, budget_s: float, progress: 
 
 def race_plans(verified: Verified, progress: Progress) -> Raced:
     """Return the fastest plan with its races. Where nothing is timed, return the only plan."""
-    traced = verified.surveyed.traced
+    traced = verified.tuned.traced
     if traced.budget_s is None or not verified.contenders:
         return Raced(verified, next(iter(verified.contenders), None))
     traced.workload.release()
@@ -209,8 +209,8 @@ def race_plans(verified: Verified, progress: Progress) -> Raced:
 
 def conclude(raced: Raced, checker: Checker, settings: Settings) -> ModeResult:
     """Decide whether and where the best plan is used, and verify the submodules' shares of it."""
-    surveyed, winner = raced.verified.surveyed, raced.winner
-    workload, saved = surveyed.traced.workload, surveyed.traced.saved
+    tuned, winner = raced.verified.tuned, raced.winner
+    workload, saved = tuned.traced.workload, tuned.traced.saved
     plan = raced.verified.first_plan if winner is None else winner.plan
     applied = winner is not None and (raced.race is None or raced.race.is_worth_using or bool(settings.pins))
     is_slower = raced.second_race is not None and raced.second_race.is_clearly_slower and not settings.pins
@@ -225,4 +225,4 @@ def conclude(raced: Raced, checker: Checker, settings: Settings) -> ModeResult:
         parts, problems = variants.verified_parts(unverified, checker)
     reason = verdicts.reason(raced, applied, sample_size_only, problems)
     logger.info("%s of %s: %s", workload.mode, workload.method, reason)
-    return ModeResult(surveyed, reason, plan, applied, sample_size_only, (*whole, *parts), raced, not problems)
+    return ModeResult(tuned, reason, plan, applied, sample_size_only, (*whole, *parts), raced, not problems)

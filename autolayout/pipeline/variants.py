@@ -6,23 +6,25 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
-from autolayout.capture.program import Fact, Program
+from autolayout.capture.program import Program, TensorMeta
+from autolayout.core.layout import channels_last
 from autolayout.measure.conversions import ConversionCosts
 from autolayout.pipeline.records import ModeResult, Plan, choices_of
 from autolayout.pipeline.requests import signature
 from autolayout.plan.records import AS_WRITTEN, Decision
 from autolayout.rewrite.variant import Variant
-from autolayout.runtime.layout import channels_last
 from autolayout.verify.check import Checker
 
 
-def _input_facts(program: Program) -> list[Fact]:
-    return [row.info.value for row in program.rows if row.op == "placeholder" and isinstance(row.info.value, Fact)]
+def _input_metas(program: Program) -> list[TensorMeta]:
+    return [
+        row.info.value for row in program.rows if row.op == "placeholder" and isinstance(row.info.value, TensorMeta)
+    ]
 
 
 def at_sample_size(variant: Variant) -> Variant:
     """Return a variant that runs only on inputs of the shapes that it was traced with."""
-    return dataclasses.replace(variant, shapes=tuple(meta.shape for meta in _input_facts(variant.program)))
+    return dataclasses.replace(variant, shapes=tuple(meta.shape for meta in _input_metas(variant.program)))
 
 
 def _pays(program: Program, decisions: Sequence[Decision], costs: ConversionCosts) -> bool:
@@ -32,7 +34,7 @@ def _pays(program: Program, decisions: Sequence[Decision], costs: ConversionCost
         if decision.original_us is None or decision.channels_last_us is None:
             return True
         gain_us += decision.original_us - decision.channels_last_us
-    borders = [meta for meta in (*_input_facts(program), program.rows[-2].info.value) if isinstance(meta, Fact)]
+    borders = [meta for meta in (*_input_metas(program), program.rows[-2].info.value) if isinstance(meta, TensorMeta)]
     return gain_us > 2 * sum(costs(meta, channels_last(len(meta.shape))) for meta in borders)
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autolayout import devices
+from autolayout.core.objects import CannotCopy
 from autolayout.pipeline.records import Raced
-from autolayout.runtime.objects import CannotCopy
 from autolayout.verify.race import Race
 
 NOT_REPRODUCED = "The graphs do not reproduce the model, so it runs its own code."
 NOT_PROFILED = "a saved plan was replayed and no report was asked for; pass report= to profile"
 
 
-def our_obstacle(error: BaseException | None) -> str | None:
+def our_graph_break(error: BaseException | None) -> str | None:
     """Return why a call stays unplanned if an exception is no fault of the model or the sample, and otherwise None."""
     if error is not None and devices.is_out_of_memory(error):
         return "Not planned: a copy of the model ran out of memory, so the model runs its own code."
@@ -28,7 +28,7 @@ def _speed(race: Race) -> str:
 
 
 def _without_a_plan(raced: Raced) -> str:
-    traced, failures = raced.verified.surveyed.traced, raced.verified.failures
+    traced, failures = raced.verified.tuned.traced, raced.verified.failures
     if traced.saved is not None and not traced.saved.applied:
         return "The saved plan was not applied when it was made."
     if raced.failures:
@@ -47,7 +47,7 @@ def _without_a_plan(raced: Raced) -> str:
 def _outcome(raced: Raced, applied: bool) -> str:
     race = raced.race
     if race is None:
-        how = "chosen" if raced.verified.surveyed.traced.saved is None else "replayed"
+        how = "chosen" if raced.verified.tuned.traced.saved is None else "replayed"
         return f"Verified against the original; {how} without timing."
     if race.vs_original.wins:
         return "Verified against the original, and faster than it by more than the noise."

@@ -48,7 +48,7 @@ _ALIGNED = re.compile(r"Total Time[ ()a-z]{0,20}  Instances  ")
 _SUM_ROW = re.compile(r"((grand|sub) ?)?(totals?|sum)?:?", re.IGNORECASE)
 
 
-class Row(NamedTuple):
+class SummaryRow(NamedTuple):
     """One kernel: its full name, its runs, and its share in percent if the table gives that."""
 
     name: str
@@ -82,7 +82,7 @@ def is_table(path: Path) -> bool:
     return _ALIGNED.search(start) is not None or _first_table(start.splitlines()) is not None
 
 
-def read_summary(path: Path) -> list[Row]:
+def read_summary(path: Path) -> list[SummaryRow]:
     """Return the kernels in a summary, as nsys wrote it or as a spreadsheet saved it.
 
     Raises:
@@ -93,7 +93,7 @@ def read_summary(path: Path) -> list[Row]:
         raise NotATrace(f"{path} is {what}")
     header, lines = _kernel_table(path, _lines(path))
     mark = decimal_mark(cell for line in lines for at, cell in enumerate(line.cells) if at != header.name)
-    rows: list[Row] = []
+    rows: list[SummaryRow] = []
     for line in lines:
         row = _row(path, header, line, mark)
         if not _SUM_ROW.fullmatch(row.name):
@@ -103,7 +103,7 @@ def read_summary(path: Path) -> list[Row]:
     return rows
 
 
-def summary_profile(rows: Sequence[Row]) -> Profile:
+def summary_profile(rows: Sequence[SummaryRow]) -> Profile:
     """Return the profile of a summary. It has no operators, owners or copies."""
     kernels = sum((row.runs for row in rows), Total())
     if not kernels.count:
@@ -116,7 +116,7 @@ def summary_profile(rows: Sequence[Row]) -> Profile:
     return Profile(kernels=kernels, transposes=tuple(layout["transpose"]), other_layout=tuple(layout["other_layout"]))
 
 
-def listed_percent(rows: Sequence[Row]) -> float | None:
+def listed_percent(rows: Sequence[SummaryRow]) -> float | None:
     """Return the rows' share of all kernel time if the percentages show that rows are missing, and otherwise None."""
     shares = [row.percent for row in rows if row.percent is not None]
     # nsys rounds each share to a tenth, and a spreadsheet may store them as fractions of 1.
@@ -235,7 +235,7 @@ def _not_a_summary(path: Path, lines: Sequence[str], header: str) -> NotATrace:
     return NotATrace(f"{path} is not an Nsight kernel summary in CSV: {cause}. {_HOW_TO_EXPORT}")
 
 
-def _row(path: Path, header: _Header, line: _Line, mark: str | None) -> Row:
+def _row(path: Path, header: _Header, line: _Line, mark: str | None) -> SummaryRow:
     where, width = f"{path}, line {line.number}", len(header.titles)
     if len(line.cells) > width:
         raise InputError(
@@ -254,11 +254,11 @@ def _row(path: Path, header: _Header, line: _Line, mark: str | None) -> Row:
     scale = _TIME[_key(header.titles[header.time])]
     time_us = number(header.time, whole=scale == _MICROSECONDS["ns"]) * scale
     if _SUM_ROW.fullmatch(name):
-        return Row(name, Total(0, time_us), None)
+        return SummaryRow(name, Total(0, time_us), None)
     count = number(header.count, whole=True)
     if not count.is_integer():
         raise InputError(f"{where}: '{cells[header.count]}' under {header.titles[header.count]} is no whole number.")
     percent = None
     if header.percent is not None and re.fullmatch(r"[0-9]+([.,][0-9]+)? ?%?", cells[header.percent]):
         percent = float(cells[header.percent].rstrip(" %").replace(",", "."))
-    return Row(name, Total(int(count), time_us), percent)
+    return SummaryRow(name, Total(int(count), time_us), percent)

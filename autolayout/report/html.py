@@ -36,7 +36,7 @@ def render(report: Record) -> str:
             report=report,
             max_rows=max_rows,
             charts=_charts(report),
-            environment=_facts(report),
+            environment=_metas(report),
             calls=[_call(report, call, max_rows, max_candidates) for call in calls.planned_calls(report)],
         )
         if len(page.encode()) <= MAX_BYTES:
@@ -103,7 +103,7 @@ def _bars(rows: list[_Row]) -> list[Bar]:
     ]
 
 
-def _facts(report: Record) -> dict[str, str]:
+def _metas(report: Record) -> dict[str, str]:
     """Return the names and values that the page lists under Environment."""
     model, plan = report["model"], report["plan"]
     facts: Record = {}

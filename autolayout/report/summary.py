@@ -174,7 +174,7 @@ def context(report: Record) -> list[str]:
     facts.append(environment["device_name"] or environment["device"])
     if environment["device"] == "cpu" and environment["threads"]:
         facts.append(wording.plural(environment["threads"], "thread"))
-    return [fact for fact in facts if fact]
+    return [tensor_meta for tensor_meta in facts if tensor_meta]
 
 
 def figures(report: Record) -> list[Figure]:

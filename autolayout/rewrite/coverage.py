@@ -11,11 +11,11 @@ from types import FrameType
 
 from torch import nn
 
+from autolayout.core.locks import REBUILDING
 from autolayout.rewrite import listeners
 from autolayout.rewrite.dispatch import dispatchers_of
 from autolayout.rewrite.module import attachment_of
 from autolayout.rewrite.refusal import count
-from autolayout.runtime.locks import REBUILDING
 
 _NO_MODULE = "(no module)"
 

@@ -11,18 +11,17 @@ from torch import nn
 
 from autolayout import private
 from autolayout.capture.program import GuardFailed
+from autolayout.core.arguments import Unsupported, differences, flatten_named
+from autolayout.core.locks import REBUILDING
+from autolayout.core.modules import Replacement
+from autolayout.core.monai import tracks_metadata, without_metadata
+from autolayout.core.signature import Signature, ignored_parameters, name_arguments
 from autolayout.rewrite import listeners, saved_tensors, storage
-from autolayout.rewrite.gate import Gate
+from autolayout.rewrite.guards import Guards
 from autolayout.rewrite.metatensor import restore_metadata
 from autolayout.rewrite.refusal import OPTIMIZE_THIS_CALL, FallbackLog, Refusal
 from autolayout.rewrite.relayout import FirstCall
 from autolayout.rewrite.variant import Runner, Variant
-from autolayout.runtime.arguments import Unsupported, flatten_named
-from autolayout.runtime.locks import REBUILDING
-from autolayout.runtime.metadata import tracks_metadata, without_metadata
-from autolayout.runtime.signature import Signature, ignored_parameters, name_arguments
-from autolayout.runtime.state import Replacement
-from autolayout.runtime.structure import differences
 
 # Pickles from 0.1.0 look for FallbackLog here.
 __all__ = ["Dispatcher", "FallbackLog", "attach", "dispatcher_of", "dispatchers_of"]
@@ -55,7 +54,7 @@ class _Call:
             self.named = without_metadata(read, self.stripped)
             self.structure, self.leaves = flatten_named(self.named)
 
-    def spelled_for(self, gate: Gate) -> tuple[tuple, list[Any]]:
+    def spelled_for(self, gate: Guards) -> tuple[tuple, list[Any]]:
         """Return the structure and the leaves, with defaults filled in or left out as in the gate's sample."""
         if tuple([name for name, _ in self.named]) == gate.names:
             return self.structure, self.leaves
@@ -107,7 +106,7 @@ class Dispatcher(Replacement):
         self.runners = [Runner(variant, module) for variant in variants]
         self.active = any(variant.enabled for variant in variants)
         self.observe: Callable[[Runner, list[Any]], Any] | None = None
-        self._gates: dict[bool, list[Gate]] = {}
+        self._gates: dict[bool, list[Guards]] = {}
 
     def _prepare(self) -> None:
         """Read the method and the graphs, on the first call."""
@@ -115,7 +114,7 @@ class Dispatcher(Replacement):
             if self._gates:
                 return
             self._signature, self._ignored = Signature.of(self.__wrapped__), ignored_parameters(self.__wrapped__)
-            gates = [Gate(runner, self.runners) for runner in self.runners]
+            gates = [Guards(runner, self.runners) for runner in self.runners]
             self._reports = any(map(_is_worth_a_warning, gates))
             # Graphs recorded in the caller's grad mode are tried first.
             self._gates = {grad: sorted(gates, key=lambda gate: gate.conditions.grad != grad) for grad in (False, True)}
@@ -174,7 +173,7 @@ class Dispatcher(Replacement):
             refusals.append(outcome)
         return self._closest(call, grad, refusals)
 
-    def _candidates(self, call: _Call, grad: bool) -> Iterator[tuple[Gate, tuple, list[Any]]]:
+    def _candidates(self, call: _Call, grad: bool) -> Iterator[tuple[Guards, tuple, list[Any]]]:
         """Yield the graphs that were traced for such arguments. Those spelled and laid out alike come first."""
         gates = self._gates[grad]
         for gate in gates:
@@ -186,7 +185,7 @@ class Dispatcher(Replacement):
                 if gate.fits(structure):
                     yield gate, structure, leaves
 
-    def _try(self, gate: Gate, call: _Call, structure: tuple, leaves: list[Any], notes: list[Any] | None) -> Any:
+    def _try(self, gate: Guards, call: _Call, structure: tuple, leaves: list[Any], notes: list[Any] | None) -> Any:
         """Return the result of a graph whose outer guards hold, or a Refusal."""
         if call.stripped and (inputs := call.meta_tensors(leaves)):
             template = gate.metadata_template(inputs)
@@ -200,7 +199,7 @@ class Dispatcher(Replacement):
         except GuardFailed as failure:
             return gate.explain(failure, leaves)
 
-    def _run(self, gate: Gate, function: Callable[..., Any], call: _Call, leaves: list[Any]) -> Any:
+    def _run(self, gate: Guards, function: Callable[..., Any], call: _Call, leaves: list[Any]) -> Any:
         if self.observe is not None and function is gate.runner.function:
             result = self.observe(gate.runner, leaves)
         else:
@@ -264,7 +263,7 @@ class Dispatcher(Replacement):
         self._bind(state["module"], method, state["own_forward"], state["variants"].variants, state["log"])
 
 
-def _is_worth_a_warning(gate: Gate) -> bool:
+def _is_worth_a_warning(gate: Guards) -> bool:
     """Return False for a part of a larger graph, and for a submodule without convolutions, which has little to lose."""
     return not gate.runner.variant.is_part and bool(gate.convolutions or not gate.program.module)
 

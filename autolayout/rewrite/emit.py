@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import fx, nn
 
-from autolayout.capture.program import expect, fact, info
+from autolayout.capture.program import expect, info, tensor_meta
+from autolayout.core.layout import channels_last, to_channels_last, to_layout
 from autolayout.layers import candidates, rules
 from autolayout.layers.code import Named, copy_node, with_ancestors
 from autolayout.layers.partition import Layer, Partition
 from autolayout.plan.records import AS_WRITTEN, CHANNELS_LAST, ORIGINAL, TORCH, Choice, Choices
-from autolayout.rewrite import stretches
-from autolayout.runtime.layout import channels_last, to_channels_last, to_layout
-from autolayout.runtime.weights import CacheMode, WeightCache
+from autolayout.rewrite import fusion
+from autolayout.weights.cache import CacheMode, WeightCache
 
 _TO_CHANNELS_LAST = Named("to_channels_last", to_channels_last)
 _TO_LAYOUT = Named("to_layout", to_layout)
@@ -48,17 +48,17 @@ class _Graph(fx.Graph):
 
 
 def _has_effect(node: fx.Node) -> bool:
-    facts = info(node)
-    return bool(facts.writes or facts.random or facts.opaque or facts.effect) or node.target is expect
+    meta = info(node)
+    return bool(meta.writes or meta.random or meta.opaque or meta.effect) or node.target is expect
 
 
 def _passed_through(node: fx.Node) -> fx.Node | None:
     """Return the input that a node may have returned as it is, as ``contiguous`` and ``to`` do, or None."""
-    facts = info(node)
-    if facts.writes or facts.opaque or not facts.aliases:
+    meta = info(node)
+    if meta.writes or meta.opaque or not meta.aliases:
         return None
-    source, result = node.all_input_nodes[facts.aliases[0]], fact(node)
-    return source if result is not None and result.whole and result == fact(source) else None
+    source, result = node.all_input_nodes[meta.aliases[0]], tensor_meta(node)
+    return source if result is not None and result.whole and result == tensor_meta(source) else None
 
 
 def _handed_out(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
@@ -74,7 +74,7 @@ def _handed_out(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
         names = [node]
         while (source := _passed_through(names[-1])) is not None:
             names.append(source)
-        if fact(node) is not None and any(len(name.users) > 1 for name in names):
+        if tensor_meta(node) is not None and any(len(name.users) > 1 for name in names):
             tensors.update(names)
             passing.update(names[:-1])
     return tensors, passing
@@ -92,29 +92,29 @@ class _Emitter:
 
     def moves_data(self, value: fx.Node) -> bool:
         """Return whether converting a value changes where its elements lie, at the sample's shapes."""
-        facts = fact(value)
-        if facts is None or value not in self.analysis.images:
+        meta = tensor_meta(value)
+        if meta is None or value not in self.analysis.images:
             return False
-        target = channels_last(len(facts.shape))
-        return [d for d in facts.order if facts.shape[d] > 1] != [d for d in target if facts.shape[d] > 1]
+        target = channels_last(len(meta.shape))
+        return [d for d in meta.order if meta.shape[d] > 1] != [d for d in target if meta.shape[d] > 1]
 
     def convert(self, value: fx.Node, source: fx.Node, layout: str, layer: Layer, counts: bool = True) -> fx.Node:
         """Return a node that gives ``source``, the emitted form of ``value``, in a layout."""
-        facts = fact(value)
-        if facts is None or len(facts.shape) < 2 or (layout == CHANNELS_LAST and value not in self.analysis.images):
+        meta = tensor_meta(value)
+        if meta is None or len(meta.shape) < 2 or (layout == CHANNELS_LAST and value not in self.analysis.images):
             return source
         if counts and self.moves_data(value):
             self.conversions.append(Conversion(value, layout, layer))
         if layout == CHANNELS_LAST:
             return self.graph.create_node("call_function", _TO_CHANNELS_LAST, (source,), name="to_channels_last")
-        return self.graph.create_node("call_function", _TO_LAYOUT, (source, facts.order), name="to_original")
+        return self.graph.create_node("call_function", _TO_LAYOUT, (source, meta.order), name="to_original")
 
     def operand(self, value: fx.Node, layout: str, layer: Layer) -> fx.Node:
         """Return a value in the layout that a layer needs, converting it the first time."""
         if self.analysis.is_fixed(value):
             return self.constant(value)
         forms, made = self.forms[value], self.as_made(value)
-        if layer.passive or value in layer.nodes:
+        if layer.shape_only or value in layer.nodes:
             return made
         if layout not in forms:
             forms[layout] = self.convert(value, made, layout, layer)
@@ -142,7 +142,7 @@ class _Emitter:
             else:
                 operands.append(self.operand(value, choice.layout, layer))
         result = self.graph.create_node("call_function", kernel, tuple(operands), name=layer.output.name)
-        stretches.offer(result, self.partition, layer, choice, self.root, self.cache)
+        fusion.offer(result, self.partition, layer, choice, self.root, self.cache)
         return result
 
     def layer(self, layer: Layer, choice: Choice) -> None:
@@ -196,7 +196,7 @@ def emit(partition: Partition, choices: Choices, root: nn.Module, cache_weights:
         while last.next.op != "root":
             last = last.next
             last.meta.update(layer=layer.name, has_effect=any(map(_has_effect, layer.nodes)))
-    stretches.join_all(graph, partition)
+    fusion.join_all(graph, partition)
     if not emitter.cache:
         graph.erase_node(refresh)
     return Emitted(graph, emitter.cache, emitter.conversions)

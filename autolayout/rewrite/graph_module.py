@@ -9,12 +9,11 @@ import torch
 from torch import fx, nn
 
 from autolayout import private
+from autolayout.core.modules import ATTACHMENT, Replacement
 from autolayout.errors import InputError
 from autolayout.layers.code import Named, compile_graph
 from autolayout.rewrite.dispatch import dispatcher_of
 from autolayout.rewrite.variant import Runner
-from autolayout.runtime.names import ATTACHMENT
-from autolayout.runtime.state import Replacement
 
 _OUTLINE = f"{ATTACHMENT}_outline"
 

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from autolayout import private
-from autolayout.runtime.locks import REBUILDING
+from autolayout.core.locks import REBUILDING
 
 T = TypeVar("T")
 

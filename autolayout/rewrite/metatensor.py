@@ -14,9 +14,9 @@ from torch import fx, nn
 
 from autolayout.capture.aliasing import analyse, holds_tensors
 from autolayout.capture.operators import op_name
-from autolayout.capture.program import Program, fact, info, values_in
-from autolayout.runtime.arguments import build_record
-from autolayout.runtime.metadata import give_metadata
+from autolayout.capture.program import Program, info, tensor_meta, values_in
+from autolayout.core.arguments import build_record
+from autolayout.core.monai import give_metadata
 
 _TELLTALES = frozenset({"MetaTensor", "MetaObj", "meta", "applied_operations", "is_batch", "pixdim"})
 
@@ -78,11 +78,11 @@ def _slices_batch(node: fx.Node) -> bool:
     if name == "unbind":
         dim: object = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
         return dim == 0
-    if name not in ("getitem", "__getitem__") or fact(node.args[0]) is None:
+    if name not in ("getitem", "__getitem__") or tensor_meta(node.args[0]) is None:
         return False
     index = node.args[1]
     first = index[0] if isinstance(index, (tuple, list)) and index else index
-    return first not in (slice(None), Ellipsis, None) and fact(first) is None
+    return first not in (slice(None), Ellipsis, None) and tensor_meta(first) is None
 
 
 def _template(value: Any, source: dict[fx.Node, int]) -> Any:

@@ -13,16 +13,22 @@ from typing import Any, TypeVar
 
 from torch import fx, nn
 
+from autolayout.copies.twin import share_weights
+from autolayout.core.modules import (
+    ATTACHMENT,
+    BASE_CLASS,
+    base_class,
+    is_generated,
+    is_parametrized,
+    own_call,
+    plain_class,
+)
 from autolayout.errors import FallbackWarning, InputError
 from autolayout.report import Report
 from autolayout.rewrite.dispatch import Dispatcher, FallbackLog, attach, dispatcher_of, dispatchers_of
 from autolayout.rewrite.graph_module import Graphed
 from autolayout.rewrite.storage import Stored
 from autolayout.rewrite.variant import Runner, Variant
-from autolayout.runtime import classes
-from autolayout.runtime.names import ATTACHMENT, BASE_CLASS
-from autolayout.runtime.sharing import share_weights
-from autolayout.runtime.state import base_class
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -98,7 +104,7 @@ class _Optimized:
 
     def _replicate_for_data_parallel(self: Any) -> Any:
         # GraphModule's version makes a shallow copy, whose tables DataParallel would then empty.
-        plain: Any = object.__new__(classes.plain_class(self, independent=False))
+        plain: Any = object.__new__(plain_class(self, independent=False))
         vars(plain).update(vars(self))
         del vars(plain)[ATTACHMENT]
         return type(plain)._replicate_for_data_parallel(plain)
@@ -116,15 +122,15 @@ class _Optimized:
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         _warn_of_edits(self)
-        twin = memo[id(self)] = blank(classes.plain_class(self, independent=False))
+        twin = memo[id(self)] = blank(plain_class(self, independent=False))
         # A parametrized module refuses to be pickled, yet may be copied.
-        state = vars(self) if any(map(classes.is_parametrized, type(self).__mro__)) else self.__getstate__()
+        state = vars(self) if any(map(is_parametrized, type(self).__mro__)) else self.__getstate__()
         twin.__setstate__(copy.deepcopy(state, memo))
         return twin
 
     def __copy__(self: Any) -> Any:
         _warn_of_edits(self)
-        twin = blank(classes.plain_class(self, independent=False))
+        twin = blank(plain_class(self, independent=False))
         vars(twin).update(vars(self))
         for dispatcher in dispatchers_of(self):
             Dispatcher(twin, dispatcher.variants, dispatcher.log)
@@ -167,9 +173,9 @@ def _new_class(base: type, bases: tuple[type, ...], **members: Any) -> type:
 
 
 def _optimized_class(base: Any) -> type:
-    if classes.is_generated(base):  # a class for each instance, which recompiling the original does not reach
+    if is_generated(base):  # a class for each instance, which recompiling the original does not reach
         kind = _new_class(base, (_OptimizedGraphModule, base), forward=base.forward)
-        classes.own_call(kind, base)
+        own_call(kind, base)
         return kind
     if (known := _classes.get(base)) is not None:
         return known
@@ -189,13 +195,13 @@ def blank(base: type) -> Any:
 
 def restore(model: nn.Module, name: str, stored: Stored, attachment: Any) -> Any:
     """Make a freshly loaded or copied GraphModule an optimized one again. Pickles name this function."""
-    if classes.is_generated(type(model)):
+    if is_generated(type(model)):
         type(model).__name__ = name  # which torch does not keep, and the guards compare
     return _adopt(model, stored.variants, attachment)
 
 
 def _adopt(model: nn.Module, variants: Sequence[Variant], attachment: Any, base: type | None = None) -> Any:
-    object.__setattr__(model, "__class__", _optimized_class(base or classes.plain_class(model, independent=False)))
+    object.__setattr__(model, "__class__", _optimized_class(base or plain_class(model, independent=False)))
     vars(model)[ATTACHMENT] = attachment
     attach(model, variants, attachment.log)
     return model
@@ -213,7 +219,7 @@ def install(model: nn.Module, variants: Sequence[Variant], methods: Collection[s
     planned_for = frozenset(methods)
     new = [v if v.planned_for == planned_for else dataclasses.replace(v, planned_for=planned_for) for v in variants]
     kept = [variant for variant in _own_variants(model) if not variant.planned_for <= planned_for]
-    base = classes.plain_class(model, independent=False)
+    base = plain_class(model, independent=False)
     return _adopt(share_weights(model), new + kept, Attachment(FallbackLog()), base)
 
 

@@ -6,8 +6,8 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass
 
+from autolayout.core.locks import REBUILDING
 from autolayout.errors import FallbackWarning
-from autolayout.runtime.locks import REBUILDING
 
 _MAX_REASONS = 100  # reasons quote values, of which a long-running program may pass any number
 _FURTHER_REASONS = "further reasons, which are not told apart"

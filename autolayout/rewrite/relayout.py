@@ -2,7 +2,7 @@
 
 The cause is an input or a weight in another layout, or a size at which torch chooses layouts differently.
 The operations stay the same, but the original would give its results other strides. So the graph runs once as it was
-written, and each tensor's Fact is taken anew. The same plan, emitted over those Facts, then returns the original's
+written, and each tensor's TensorMeta is taken anew. The same plan, emitted over those, then returns the original's
 strides, and does not convert what already arrives in channels_last.
 """
 
@@ -18,14 +18,14 @@ from torch import fx, nn
 
 from autolayout import private
 from autolayout.capture.aliasing import analyse
-from autolayout.capture.program import Fact, GuardFailed, Info, Program, info, map_values
-from autolayout.capture.tracer import fact_of
+from autolayout.capture.program import GuardFailed, NodeInfo, Program, TensorMeta, info, map_values
+from autolayout.capture.tracer import meta_of
+from autolayout.copies.isolated import clone_tensor
+from autolayout.core.arguments import build_record, tensors_in
+from autolayout.core.locks import REBUILDING
 from autolayout.rewrite import listeners
 from autolayout.rewrite.size_classes import SizeClasses, same_layouts
 from autolayout.rewrite.variant import Runner
-from autolayout.runtime.arguments import build_record, tensors_in
-from autolayout.runtime.copying import clone_tensor
-from autolayout.runtime.locks import REBUILDING
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ class _Observer(fx.Interpreter):
     def __init__(self, program: Program, module: nn.Module, on_copies: bool) -> None:
         super().__init__(module, graph=program.graph)
         self.extra_traceback = False
-        self.seen: dict[str, Info] = {}
+        self.seen: dict[str, NodeInfo] = {}
         groups = analyse(program.graph).group if on_copies else {}
         self.copied = {node for node, group in groups.items() if group.writes and not node.all_input_nodes}
 
@@ -133,15 +133,15 @@ class _Observer(fx.Interpreter):
 
 
 def _seen_again(old: Any, result: Any) -> Any:
-    if isinstance(old, Fact):
-        return dataclasses.replace(fact_of(result), requires_grad=old.requires_grad)
+    if isinstance(old, TensorMeta):
+        return dataclasses.replace(meta_of(result), requires_grad=old.requires_grad)
     if isinstance(old, (tuple, list)):
         return type(old)(map(_seen_again, old, result))
     return None if old is None else result
 
 
 def _run_as_written(program: Program, module: nn.Module, leaves: Any, on_copies: bool) -> tuple[Any, Program]:
-    """Run a Program's own operations, and return its result and the Program with the Facts of this run.
+    """Run a Program's own operations, and return its result and the Program with the TensorMetas of this run.
 
     Args:
         program: The graph.

@@ -13,9 +13,9 @@ from typing import Any
 from torch import fx
 
 from autolayout.capture.operators import CONVOLUTIONS, names
-from autolayout.capture.program import Fact, Program, fact, info, values_in
+from autolayout.capture.program import Program, TensorMeta, info, tensor_meta, values_in
+from autolayout.core.arguments import build_record
 from autolayout.layers import rules
-from autolayout.runtime.arguments import build_record
 
 _PERMUTATIONS = names("permute transpose movedim moveaxis swapaxes swapdims einsum")
 _VIEWS = rules.NEW_AXES | names("view view_as getitem")
@@ -23,17 +23,17 @@ _ALWAYS_CONTIGUOUS = names("linear layer_norm matmul bmm")
 _NEARLY_ONE = 3  # a feature map that is estimated to be smaller may really have shrunk to one pixel
 
 
-def _facts(node: fx.Node) -> list[Fact]:
-    return [value for value in values_in(info(node).value) if isinstance(value, Fact) and len(value.shape) > 2]
+def _metas(node: fx.Node) -> list[TensorMeta]:
+    return [value for value in values_in(info(node).value) if isinstance(value, TensorMeta) and len(value.shape) > 2]
 
 
 def _smallest_feature_map(graph: fx.Graph) -> int | None:
     """Return the smallest height, width or depth to which a convolution or a pool shrinks its input."""
     sizes = []
     for node in graph.nodes:
-        name, result = rules.kind(node), fact(node)
+        name, result = rules.kind(node), tensor_meta(node)
         if result and (name in CONVOLUTIONS or name in rules.POOLS) and "adaptive" not in name:
-            source = fact(node.all_input_nodes[0]) or result
+            source = tensor_meta(node.all_input_nodes[0]) or result
             sizes += [new for old, new in zip(source.shape[2:], result.shape[2:], strict=False) if old > 1]
     return min(sizes, default=None)
 
@@ -46,11 +46,11 @@ class SizeClasses:
         unusual: set[fx.Node] = set()  # their layout may be other than contiguous
         viewed: set[fx.Node] = set()  # and may depend on the stride that a view gave to a dimension of size one
         for node in graph.nodes:
-            name, facts = rules.kind(node), _facts(node)
-            if name in _ALWAYS_CONTIGUOUS or not (facts or node.op == "output" or node.target is build_record):
+            name, meta = rules.kind(node), _metas(node)
+            if name in _ALWAYS_CONTIGUOUS or not (meta or node.op == "output" or node.target is build_record):
                 continue
             inherits = not unusual.isdisjoint(node.all_input_nodes)
-            if inherits or name in _PERMUTATIONS or any(list(f.order) != sorted(f.order) for f in facts):
+            if inherits or name in _PERMUTATIONS or any(list(f.order) != sorted(f.order) for f in meta):
                 unusual.add(node)
                 if (
                     name in _PERMUTATIONS
@@ -61,7 +61,7 @@ class SizeClasses:
         output = graph.output_node()
         self.matters, self._ones_matter = output in unusual, output in viewed
         self._smallest = _smallest_feature_map(graph)
-        self._sample = [fact(node) for node in graph.find_nodes(op="placeholder")]
+        self._sample = [tensor_meta(node) for node in graph.find_nodes(op="placeholder")]
         self._sample_class = self._class_of(self._sample)
 
     def key(self, leaves: Sequence[Any]) -> tuple | None:
@@ -89,6 +89,6 @@ def same_layouts(first: Program, second: Program) -> bool:
     """Return whether a graph that is emitted for one run of a Program gives the strides of another run too."""
     for old, new in zip(first.rows, second.rows, strict=True):
         for before, after in zip(values_in(old.info.value), values_in(new.info.value), strict=False):
-            if isinstance(before, Fact) and before.order != after.order:
+            if isinstance(before, TensorMeta) and before.order != after.order:
                 return False
     return True

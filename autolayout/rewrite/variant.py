@@ -11,9 +11,12 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from autolayout.capture.meta_run import nodes_to_run_on_meta, run_on_meta
 from autolayout.capture.program import GuardFailed, Program
-from autolayout.capture.rehearsal import nodes_to_rehearse, rehearse
+from autolayout.copies.tables import Sources
+from autolayout.core.locks import REBUILDING
 from autolayout.errors import FallbackWarning
+from autolayout.guards.state_guard import StateGuard
 from autolayout.implementations import registered
 from autolayout.layers.candidates import choices_for, cut, refusal
 from autolayout.layers.code import compile_graph
@@ -21,10 +24,7 @@ from autolayout.layers.partition import Layer, Partition
 from autolayout.plan.decide import legalize
 from autolayout.plan.records import AS_WRITTEN, TORCH, Choice, Choices
 from autolayout.rewrite.emit import Emitted, emit
-from autolayout.runtime.locks import REBUILDING
-from autolayout.runtime.tables import Sources
-from autolayout.runtime.watch import Watch
-from autolayout.runtime.weights import CacheMode, WeightCache
+from autolayout.weights.cache import CacheMode, WeightCache
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ class Runner:
 
     def __init__(self, variant: Variant, module: nn.Module) -> None:
         self.variant, self.module, self.conditions = variant, module, variant.program.conditions
-        self.watch = Watch(module, self.conditions.assumptions)
+        self.watch = StateGuard(module, self.conditions.assumptions)
         self.function: Callable[..., Any]
         self.edited = False
         # Those of the time it was planned, even if one is unregistered before the graph is first needed.
@@ -104,7 +104,7 @@ class Runner:
         self._emitted: Emitted | None = None
         self._code = ""
         self._sources: Sources | None = None
-        self._rehearsal: list[fx.Node] = []
+        self._early_guards: list[fx.Node] = []
         self._captured: list[WeightCache] = []  # of earlier graphs, which a CUDA graph may still read
 
     @property
@@ -134,7 +134,7 @@ class Runner:
                 wanted[layer.name] = usable
         emitted = emit(partition, legalize(wanted, partition.values()), module, variant.cache_weights)
         self.function, self._code = compile_graph(emitted.graph)
-        self._rehearsal = nodes_to_rehearse(variant.program)
+        self._early_guards = nodes_to_run_on_meta(variant.program)
         self._revision, self._emitted = self.watch.revision, emitted
 
     def _emit_again(self) -> None:
@@ -183,11 +183,11 @@ class Runner:
             raise GuardFailed(_SAMPLE_SIZE_ONLY)
         if self._sources is None or self._revision != self.watch.revision or not self._sources.unchanged():
             self._follow_replacements()
-        if self._rehearsal:
+        if self._early_guards:
             key = tuple([getattr(leaf, "shape", leaf) for leaf in leaves])
             verdict = self._verdicts.get(key, "")
             if verdict == "":
-                verdict = self._rehearse(key, leaves)
+                verdict = self._run_on_meta(key, leaves)
             if verdict is not None:
                 raise GuardFailed(verdict)
         return self.function
@@ -204,10 +204,10 @@ class Runner:
                 self._emit_again()
             self._revision, self._sources = self.watch.revision, sources
 
-    def _rehearse(self, key: tuple, leaves: list[Any]) -> str | None:
+    def _run_on_meta(self, key: tuple, leaves: list[Any]) -> str | None:
         verdict = None
         try:
-            rehearse(self._rehearsal, self.module, leaves)
+            run_on_meta(self._early_guards, self.module, leaves)
         except GuardFailed as failure:
             verdict = str(failure)
         if len(self._verdicts) > _REMEMBERED_SHAPES:

@@ -17,14 +17,14 @@ import torch
 from torch import nn
 
 from autolayout import devices, private
+from autolayout.copies.isolated import isolated
+from autolayout.core.arguments import Unsupported, flatten, positional_names, tensors_in
+from autolayout.core.locks import REBUILDING
+from autolayout.core.modules import Replacement
+from autolayout.core.monai import without_metadata
+from autolayout.core.signature import name_arguments
 from autolayout.errors import InputError, swallowed
 from autolayout.rewrite import listeners
-from autolayout.runtime.arguments import Unsupported, flatten, positional_names, tensors_in
-from autolayout.runtime.copying import isolated
-from autolayout.runtime.locks import REBUILDING
-from autolayout.runtime.metadata import without_metadata
-from autolayout.runtime.signature import name_arguments
-from autolayout.runtime.state import Replacement
 
 logger = logging.getLogger(__name__)
 

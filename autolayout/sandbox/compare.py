@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from autolayout.runtime.arguments import members
+from autolayout.core.arguments import members
 
 _SCALARS = (type(None), int, float, complex, str, bytes, np.generic, enum.Enum, torch.dtype, torch.device)
 _CHUNK = 1 << 20  # elements compared at a time, so that comparing needs little memory

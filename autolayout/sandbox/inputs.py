@@ -14,9 +14,9 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from autolayout import devices, private
+from autolayout.copies.isolated import isolated
+from autolayout.core.arguments import tensors_in
 from autolayout.errors import InputError
-from autolayout.runtime.arguments import tensors_in
-from autolayout.runtime.copying import isolated
 from autolayout.sandbox.process import generators_kept, keep_batch_norm_local
 
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule", "OptimizedModule")

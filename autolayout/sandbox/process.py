@@ -12,9 +12,9 @@ import torch
 from torch import distributed, nn
 
 from autolayout import devices, private
+from autolayout.core.modules import Replacement, own_forward
 from autolayout.errors import InputError
 from autolayout.profiling import session
-from autolayout.runtime.state import Replacement, own_forward
 from autolayout.sandbox.generators import generators_kept, random_state, run_noting_draws, seed
 
 __all__ = [

@@ -10,10 +10,10 @@ from fractions import Fraction
 
 import torch
 
+from autolayout.copies.isolated import isolated
+from autolayout.core.arguments import tensors_in
+from autolayout.core.layout import order_of, to_layout
 from autolayout.errors import InputError
-from autolayout.runtime.arguments import tensors_in
-from autolayout.runtime.copying import isolated
-from autolayout.runtime.layout import order_of, to_layout
 from autolayout.sandbox.subject import Sample, Workload
 
 logger = logging.getLogger(__name__)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from autolayout.copies.isolated import isolated
+from autolayout.core.arguments import tensors_in
 from autolayout.plan.records import TRAINING
 from autolayout.rewrite.dispatch import FallbackLog
 from autolayout.rewrite.module import attachment_of, install, runners
 from autolayout.rewrite.variant import Variant
-from autolayout.runtime.arguments import tensors_in
-from autolayout.runtime.copying import isolated
 from autolayout.sandbox.inputs import entry_point, rejection
 from autolayout.sandbox.process import keep_batch_norm_local, no_collectives, release_memory, run_noting_draws
 

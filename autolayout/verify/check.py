@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from autolayout import devices
+from autolayout.core.arguments import tensors_in
 from autolayout.errors import brief, swallowed
 from autolayout.rewrite.module import runners
 from autolayout.rewrite.variant import Variant
-from autolayout.runtime.arguments import tensors_in
 from autolayout.sandbox.compare import gradient_limit, is_transparent
 from autolayout.sandbox.process import release_memory
 from autolayout.sandbox.subject import Workload, drop_weights, expose_errors, fallback_log, quietly_installed

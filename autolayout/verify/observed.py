@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from autolayout.capture.operands import random_tensor
-from autolayout.capture.program import Fact
-from autolayout.runtime.arguments import tensors_in
+from autolayout.capture.program import TensorMeta
+from autolayout.core.arguments import tensors_in
 from autolayout.sandbox.compare import condensed, distance, errors_by_tensor
 from autolayout.sandbox.process import random_state, seed
 from autolayout.sandbox.subject import Workload
@@ -45,7 +45,9 @@ class Observed:
 def noise_like(tensor: torch.Tensor, number: int = 0) -> torch.Tensor:
     """Return normally distributed values in a tensor's shape. They depend on ``number`` and on no global generator."""
     strides = torch.empty(tensor.shape, device="meta").stride()
-    return random_tensor(Fact(tuple(tensor.shape), strides, tensor.dtype, str(tensor.device), False, True), number)
+    return random_tensor(
+        TensorMeta(tuple(tensor.shape), strides, tensor.dtype, str(tensor.device), False, True), number
+    )
 
 
 def _unit_gradient(output: torch.Tensor) -> torch.Tensor:

@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from autolayout import devices
+from autolayout.core.arguments import tensors_in
+from autolayout.core.layout import FORMATS
 from autolayout.layers import rules
 from autolayout.layers.partition import Partition
-from autolayout.runtime.arguments import tensors_in
-from autolayout.runtime.layout import FORMATS
 from autolayout.sandbox.subject import Sample, Workload
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from autolayout import devices
+from autolayout.core.layout import apply_channels_last
 from autolayout.errors import brief, swallowed
 from autolayout.profiling import clock
-from autolayout.runtime.layout import apply_channels_last
 from autolayout.sandbox.process import seed
 from autolayout.sandbox.subject import Sample, Workload, drop_weights
 from autolayout.verify.one_liner import convert_inputs

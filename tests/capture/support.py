@@ -10,9 +10,9 @@ from torch import nn
 
 import autolayout
 from autolayout.capture.recording import record
+from autolayout.copies.isolated import isolated
 from autolayout.rewrite.module import install
 from autolayout.rewrite.variant import Variant
-from autolayout.runtime.copying import isolated
 
 PRELUDE = """
 import collections, contextvars, dataclasses, enum, functools, itertools, logging, math, operator, os, queue, random

@@ -345,8 +345,9 @@ def _through_host(function):
 def install():
     """Give this process the stand-in GPU. Returns the library, which has to stay alive."""
     from autolayout import private
+    from autolayout.core import arguments
     from autolayout.profiling import session
-    from autolayout.runtime import arguments, marks
+    from autolayout.weights import write_tracking
 
     torch._C._ensureCUDADeviceGuardSet()
     library = torch.library.Library("aten", "IMPL")
@@ -379,7 +380,7 @@ def install():
     for name, module in list(sys.modules.items()):
         if name.startswith("autolayout") and "PLAIN_TENSORS" in vars(module):
             module.PLAIN_TENSORS = (*module.PLAIN_TENSORS, OnGpu)
-    assert OnGpu in arguments.PLAIN_TENSORS and OnGpu in marks.PLAIN_TENSORS
+    assert OnGpu in arguments.PLAIN_TENSORS and OnGpu in write_tracking.PLAIN_TENSORS
     for name in ("mark", "is_marked", "address"):
         setattr(private, name, _through_host(getattr(private, name)))
     return library

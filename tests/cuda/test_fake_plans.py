@@ -5,14 +5,14 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
-from autolayout.capture.program import Fact, fact, info
+from autolayout.capture.program import TensorMeta, info, tensor_meta
 from autolayout.capture.recording import record
+from autolayout.core.layout import has_channels_innermost
 from autolayout.layers.analysis import Analysis
 from autolayout.layers.partition import Partition
 from autolayout.layers.rules import kind
 from autolayout.plan.decide import decide
 from autolayout.plan.records import CHANNELS_LAST, Candidate, Candidates, Choice
-from autolayout.runtime.layout import has_channels_innermost
 
 pytest.importorskip("torchvision")
 from benchmarks import models
@@ -25,7 +25,7 @@ def keeps_channels_last(node):
 
     def operand(value):
         found = info(value).value
-        if not isinstance(found, Fact):
+        if not isinstance(found, TensorMeta):
             return found
         layout = torch.channels_last if len(found.shape) == 4 else torch.contiguous_format
         return torch.empty(found.shape, device="cuda", memory_format=layout)
@@ -43,7 +43,7 @@ def plan(model, transposes_us):
     partition, layers, layouts = Partition(Analysis(unit.program), [], {}), {}, {}
     for layer in partition.layers:
         candidates = [Candidate(Choice(), 50.0)]
-        if layer in partition.shown and fact(layer.output):
+        if layer in partition.shown and tensor_meta(layer.output):
             # An operator that loses the layout copies its input, and its output has to be converted again.
             extra = -transposes_us if layer.is_convolution else 0 if keeps_channels_last(layer.output) else 3 * COPY_US
             candidates.append(Candidate(Choice(CHANNELS_LAST), 50.0 + extra))

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from autolayout.implementations.cpu import packed, tiles
-from autolayout.implementations.geometry import Geometry
+from autolayout.implementations.onednn import packed, tiles
+from autolayout.implementations.patterns.geometry import Geometry
 from tests.support import (
     Between,
     assert_close,
@@ -95,7 +95,7 @@ def test_an_implementation_equals_the_original_at_any_size_and_keeps_nan(name, m
 
 
 def test_without_onednn_the_norm_is_still_folded(monkeypatch):
-    monkeypatch.setattr("autolayout.implementations.cpu.packed._OPERATORS", (None,))
+    monkeypatch.setattr("autolayout.implementations.onednn.packed._OPERATORS", (None,))
     fast, twin = optimized_pair(Residual(conv(), norm(), nn.ReLU()).eval(), image(), pin={"*": "folded_conv"})
     assert implementations_of(fast) == {"folded_conv"}
     assert_same(fast, twin, image())

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import autolayout
-from autolayout.implementations.cpu import passes
-from autolayout.implementations.geometry import Geometry
-from autolayout.runtime.layout import to_channels_last
+from autolayout.core.layout import to_channels_last
+from autolayout.implementations.onednn import passes
+from autolayout.implementations.patterns.geometry import Geometry
 from tests.implementations.test_inference import Shuffle
 from tests.support import (
     Between,

@@ -97,8 +97,13 @@ def test_the_report_gives_the_share_and_charges_no_layer(read):
     report = read(table())
     assert report["before"]["transposes"]["by_module"] == {}
     for text in (Report(report).to_markdown(), Report(report).to_html()):
-        for fact in ("20.0% of kernel time", "2,520 transposes", "cannot be charged to layers", "half precision"):
-            assert fact in text
+        for tensor_meta in (
+            "20.0% of kernel time",
+            "2,520 transposes",
+            "cannot be charged to layers",
+            "half precision",
+        ):
+            assert tensor_meta in text
 
 
 def one_row(time, count="2", title="Total Time (ns)", percent="100"):

@@ -96,14 +96,14 @@ def test_every_gain_is_listed_with_its_layer_and_line():
     outcome = check(data, records.optimized(), min_speedup=9)
     assert [failure.layer for failure in outcome.failures] == ["", "body", "nms", "body", "stem", "head"]
     text = terminal.gate(outcome)
-    for fact in (
+    for tensor_meta in (
         "net.py:7: h.view(-1)",
         "stem: gained 2 transposes (3 to 5)",
         "net.py:20",
         "1 layout copy",
         "6 failures",
     ):
-        assert fact in text
+        assert tensor_meta in text
 
 
 def test_an_improvement_passes():

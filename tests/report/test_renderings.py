@@ -22,8 +22,17 @@ def renderings(data):
 @pytest.mark.parametrize("form", ["text", "markdown", "html"])
 def test_every_rendering_has_the_verdict_and_what_is_left(form):
     text = renderings(records.optimized())[form]
-    for fact in ("1.50x faster", "1.45 to 1.55", "1.20x", "12 → 3", "2.50 MB", "Test CPU", "net.py:12", "reshape"):
-        assert fact in text
+    for tensor_meta in (
+        "1.50x faster",
+        "1.45 to 1.55",
+        "1.20x",
+        "12 → 3",
+        "2.50 MB",
+        "Test CPU",
+        "net.py:12",
+        "reshape",
+    ):
+        assert tensor_meta in text
     left = text[text.index("What is left") :]
     assert left.index("Decode") < left.index("x.view(n, -1)"), "costliest first"
 
@@ -32,8 +41,8 @@ def test_every_rendering_has_the_verdict_and_what_is_left(form):
 def test_a_trace_report_breaks_the_transposes_down_and_ends_with_advice(form):
     text = renderings(records.traced())[form]
     facts = ["20.0% of kernel time", "1.25x", "nchwToNhwcKernel", "aten::cudnn_convolution", "forward", "2, 8, 16, 16"]
-    for fact in [*facts, "stem", "Layout copies", "nhwcAddPaddingKernel", "rank1.json"]:
-        assert text.index(fact) < text.index("What to do next") < text.index("Switch the model")
+    for tensor_meta in [*facts, "stem", "Layout copies", "nhwcAddPaddingKernel", "rank1.json"]:
+        assert text.index(tensor_meta) < text.index("What to do next") < text.index("Switch the model")
 
 
 @pytest.mark.parametrize("form", ["text", "markdown", "html"])
@@ -59,7 +68,7 @@ def test_both_modes_of_a_training_plan_are_shown():
 @pytest.mark.parametrize("form", ["text", "markdown", "html"])
 def test_other_calls_sizes_and_limits_are_shown(form):
     text = " ".join(re.sub(r"[\\`]", "", renderings(records.with_calls())[form]).split())
-    for fact in (
+    for tensor_meta in (
         "At a second size, float32[1,3,24,24]",
         "0.80x the original's speed (95% interval 0.75 to 0.85) and 0.70x the one-liner's",
         "at the sample's size only",
@@ -70,7 +79,7 @@ def test_other_calls_sizes_and_limits_are_shown(form):
         "native_b",
         "1 candidate ran out of memory: matmul on decoder.up",
     ):
-        assert fact in text
+        assert tensor_meta in text
     assert text.count("The library was not built") == 1
 
 

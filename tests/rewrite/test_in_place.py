@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import autolayout
+from autolayout.copies.fingerprint import fingerprint
 from autolayout.rewrite import module
 from autolayout.rewrite.dispatch import dispatchers_of
-from autolayout.runtime.fingerprint import fingerprint
 from tests.support import Net, assert_close, assert_fast, assert_same, conv, forced, image
 
 

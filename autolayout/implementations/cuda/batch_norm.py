@@ -8,40 +8,40 @@ from typing import Any
 import torch
 from torch import fx
 
-from autolayout.capture.program import fact
-from autolayout.implementations import norm_chains
+from autolayout.capture.program import tensor_meta
+from autolayout.core.layout import to_channels_last
 from autolayout.implementations.cuda import toolkit
+from autolayout.implementations.patterns import norm as norm_patterns
 from autolayout.implementations.registry import register
+from autolayout.layers.graph_view import GraphView
 from autolayout.layers.implementation import Match, Pattern
 from autolayout.layers.site import Site
-from autolayout.layers.view import GraphView
 from autolayout.plan.records import TRAINING
-from autolayout.runtime.layout import to_channels_last
 
-_CHAIN = norm_chains.batch_norm_pattern(toolkit.ACTIVATIONS)
+_CHAIN = norm_patterns.batch_norm_pattern(toolkit.ACTIVATIONS)
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:
     match = _CHAIN.find(graph, node)
-    return match if match is not None and match.detail.kind == norm_chains.BATCH else None
+    return match if match is not None and match.detail.kind == norm_patterns.BATCH else None
 
 
 def _check(site: Site) -> str | None:
-    chain: norm_chains.NormChain = site.detail
-    running = [facts for facts in map(fact, (chain.running_mean, chain.running_var)) if facts]
-    if any(facts.strides != (1,) for facts in running):
+    chain: norm_patterns.FusedNorm = site.detail
+    running = [meta for meta in map(tensor_meta, (chain.running_mean, chain.running_var)) if meta]
+    if any(meta.strides != (1,) for meta in running):
         return "its running statistics are not contiguous"
-    return toolkit.why_not_these(facts.dtype for facts in chain.tensors)
+    return toolkit.why_not_these(meta.dtype for meta in chain.tensors)
 
 
 def _build(site: Site) -> Callable[..., Any]:
     from autolayout.implementations.cuda.kernels.norm import normalize
     from autolayout.implementations.cuda.kernels.norm_forward import Norm
 
-    chain: norm_chains.NormChain = site.detail
-    norm = Norm(1, float(chain.eps), chain.ending, site.output.dtype, pools_batch=True, momentum=chain.momentum)
+    chain: norm_patterns.FusedNorm = site.detail
+    norm = Norm(1, float(chain.eps), chain.epilogue, site.output.dtype, pools_batch=True, momentum=chain.momentum)
     gain, offset, mean, variance = map(site.reader, (chain.weight, chain.bias, chain.running_mean, chain.running_var))
-    channels, has_residual = site.output.shape[1], chain.ending.residual is not None
+    channels, has_residual = site.output.shape[1], chain.epilogue.residual is not None
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:
         x, residual = inputs[0], inputs[-1] if has_residual else None

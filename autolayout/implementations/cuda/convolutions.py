@@ -15,36 +15,38 @@ import torch
 from torch import fx
 
 from autolayout import devices
-from autolayout.capture.program import fact
+from autolayout.capture.program import tensor_meta
+from autolayout.core.layout import channels_last, dense_strides, to_channels_last
 from autolayout.errors import brief, swallowed
-from autolayout.implementations import chains, fused, norm_chains
-from autolayout.implementations.activations import NONE, RELU, Activation
 from autolayout.implementations.cuda import toolkit
-from autolayout.implementations.geometry import Geometry, conv_operands
-from autolayout.implementations.norm_chains import Ending
+from autolayout.implementations.patterns import conv as conv_patterns
+from autolayout.implementations.patterns import fused
+from autolayout.implementations.patterns import norm as norm_patterns
+from autolayout.implementations.patterns.activations import NONE, RELU, Activation
+from autolayout.implementations.patterns.geometry import Geometry, conv_operands
+from autolayout.implementations.patterns.norm import Epilogue
 from autolayout.implementations.registry import register
+from autolayout.layers.graph_view import GraphView
 from autolayout.layers.implementation import Match, Pattern
 from autolayout.layers.rules import kind
 from autolayout.layers.site import Site
-from autolayout.layers.view import GraphView
 from autolayout.plan.records import INFERENCE
-from autolayout.runtime.layout import channels_last, dense_strides, to_channels_last
 
 logger = logging.getLogger(__name__)
-_ENDING_NAMES = {("swish", ""): "silu", ("gelu", "tanh"): "gelu_tanh"}  # where oneDNN's name and algorithm differ
+_EPILOGUE_NAMES = {("swish", ""): "silu", ("gelu", "tanh"): "gelu_tanh"}  # where oneDNN's name and algorithm differ
 
 
 @dataclasses.dataclass(frozen=True)
-class _LongChain(chains.Chain):
-    """A Chain and one more operation: an activation that a Chain cannot hold, or a factor after the residual."""
+class _LongChain(conv_patterns.FusedConv):
+    """A FusedConv and one more operation: an activation that it cannot hold, or a factor after the residual."""
 
-    ending: Ending = dataclasses.field(default_factory=Ending)
+    epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
     factor: float = 1.0
 
 
-def _ending_of(activation: Activation) -> Ending:
+def _epilogue_of(activation: Activation) -> Epilogue:
     name, parameters, algorithm = activation.post_op
-    return Ending(activation=_ENDING_NAMES.get((name, algorithm), name), parameters=tuple(parameters))
+    return Epilogue(activation=_EPILOGUE_NAMES.get((name, algorithm), name), parameters=tuple(parameters))
 
 
 def _factor_at(node: fx.Node, value: fx.Node) -> float | None:
@@ -58,22 +60,22 @@ def _factor_at(node: fx.Node, value: fx.Node) -> float | None:
 
 
 def _find_long_chain(graph: GraphView, node: fx.Node) -> Match | None:
-    match = chains.CONVOLUTION.find(graph, node)
+    match = conv_patterns.CONVOLUTION.find(graph, node)
     if match is None:
         return None
-    nodes, ending, factor = list(match.nodes), _ending_of(match.detail.activation), 1.0
+    nodes, epilogue, factor = list(match.nodes), _epilogue_of(match.detail.activation), 1.0
     user = graph.follow(nodes) if match.detail.activation is NONE else None
     if user is not None and user not in graph.barriers and _has_type_of(user, match.output):
-        later = norm_chains.activation_at(graph, user, match.output)
+        later = norm_patterns.activation_at(graph, user, match.output)
         if later is not None and later.activation in toolkit.ACTIVATIONS:
-            nodes, ending = [*nodes, user], later
+            nodes, epilogue = [*nodes, user], later
         elif (number := _factor_at(user, match.output)) is not None:
             nodes, factor = [*nodes, user], number
-    return Match(tuple(nodes), nodes[-1], detail=_LongChain(**vars(match.detail), ending=ending, factor=factor))
+    return Match(tuple(nodes), nodes[-1], detail=_LongChain(**vars(match.detail), epilogue=epilogue, factor=factor))
 
 
 def _has_type_of(node: fx.Node, other: fx.Node) -> bool:
-    first, second = fact(node), fact(other)
+    first, second = tensor_meta(node), tensor_meta(other)
     return first is not None and second is not None and first.dtype == second.dtype
 
 
@@ -82,16 +84,18 @@ def with_nhwc_weight(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
     return to_channels_last(weight), bias
 
 
-def _with_epilogue(chain: chains.Chain, geometry: Geometry, ending: Ending, factor: float = 1.0) -> fused.Compute:
+def _with_epilogue(
+    chain: conv_patterns.FusedConv, geometry: Geometry, epilogue: Epilogue, factor: float = 1.0
+) -> fused.Compute:
     """Return cuDNN's convolution without a bias, followed by the Triton pass unless that has nothing to do."""
     from autolayout.implementations.cuda.kernels.epilogue import finish
 
     arguments = geometry.arguments
-    bare = chain.bias is None and not chain.steps and chain.residual is None and ending == Ending() and factor == 1
+    bare = chain.bias is None and not chain.steps and chain.residual is None and epilogue == Epilogue() and factor == 1
 
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
         result = torch.convolution(x, weight, None, *arguments)
-        return result if bare else finish(result, bias, residual, ending, factor)
+        return result if bare else finish(result, bias, residual, epilogue, factor)
 
     return compute
 
@@ -102,11 +106,11 @@ def runs_triton(site: Site) -> bool:
     return on_gpu and site.output.dtype in toolkit.DTYPES and toolkit.why_no_triton() is None
 
 
-def convolver(site: Site, chain: chains.Chain, geometry: Geometry) -> fused.Compute:
+def convolver(site: Site, chain: conv_patterns.FusedConv, geometry: Geometry) -> fused.Compute:
     """Return a convolution with the chain's bias, residual and activation: in one Triton pass where it can be."""
-    ending, arguments = _ending_of(chain.activation), geometry.arguments
-    if runs_triton(site) and ending.activation in toolkit.ACTIVATIONS:
-        return _with_epilogue(chain, geometry, ending)
+    epilogue, arguments = _epilogue_of(chain.activation), geometry.arguments
+    if runs_triton(site) and epilogue.activation in toolkit.ACTIVATIONS:
+        return _with_epilogue(chain, geometry, epilogue)
 
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
         return fused.finish(chain, torch.convolution(x, weight, bias, *arguments), residual)
@@ -115,15 +119,15 @@ def convolver(site: Site, chain: chains.Chain, geometry: Geometry) -> fused.Comp
 
 
 def _check_triton(site: Site) -> str | None:
-    if site.detail.ending.activation not in toolkit.ACTIVATIONS:
-        return f"it has no {site.detail.ending.activation}"
+    if site.detail.epilogue.activation not in toolkit.ACTIVATIONS:
+        return f"it has no {site.detail.epilogue.activation}"
     return fused.needs_cache(site) or toolkit.why_not_these([site.output.dtype])
 
 
 def _build_triton(site: Site) -> Callable[..., Any]:
     chain: _LongChain = site.detail
     return fused.kernel(
-        site, with_nhwc_weight, _with_epilogue(chain, chain.geometry.as_2d(), chain.ending, chain.factor)
+        site, with_nhwc_weight, _with_epilogue(chain, chain.geometry.as_2d(), chain.epilogue, chain.factor)
     )
 
 
@@ -179,14 +183,14 @@ def _why_nan_is_wrong(
 
 
 def _check_cudnn(site: Site) -> str | None:
-    chain: chains.Chain = site.detail
+    chain: conv_patterns.FusedConv = site.detail
     if chain.activation is not RELU or chain.geometry.transposed or chain.geometry.rank == 1:
         return "it is for 2-D and 3-D convolutions that end in ReLU"
     if chain.residual is chain.input:
         return "cuDNN's fused call has failed where the residual is the input"
     if reason := fused.needs_cache(site) or toolkit.why_not_these([site.output.dtype]):
         return reason
-    weight: Any = fact(conv_operands(site.nodes[0])[1])
+    weight: Any = tensor_meta(conv_operands(site.nodes[0])[1])
     shapes = site.input.shape, weight.shape, site.output.shape
     if 0 in site.input.shape:
         return "the sample is empty"
@@ -194,7 +198,7 @@ def _check_cudnn(site: Site) -> str | None:
 
 
 def _build_cudnn(site: Site) -> Callable[..., Any]:
-    chain: chains.Chain = site.detail
+    chain: conv_patterns.FusedConv = site.detail
     at_once, in_steps = _fused_call(chain.geometry), convolver(site, chain, chain.geometry)
     probed, cudnn = site.input.shape, torch.backends.cudnn
 
@@ -212,7 +216,7 @@ def add_entries() -> None:
     """Register this file's implementations."""
     register(
         "cudnn_conv",
-        chains.CONVOLUTION,
+        conv_patterns.CONVOLUTION,
         _build_cudnn,
         devices="cuda",
         modes=INFERENCE,

@@ -18,21 +18,22 @@ import torch.nn.functional as F
 from torch import fx
 
 from autolayout.capture.operators import CONVOLUTIONS
-from autolayout.capture.program import Fact, expect, fact
-from autolayout.implementations import fused, norm_chains
+from autolayout.capture.program import TensorMeta, expect, tensor_meta
+from autolayout.core.layout import channels_last, to_channels_last, to_layout
 from autolayout.implementations.cuda import toolkit
 from autolayout.implementations.cuda.tokens import is_flat_image
-from autolayout.implementations.geometry import Geometry, conv_operands, geometry_of
-from autolayout.implementations.norm_chains import NormChain
+from autolayout.implementations.patterns import fused
+from autolayout.implementations.patterns import norm as norm_patterns
+from autolayout.implementations.patterns.geometry import Geometry, conv_operands, geometry_of
+from autolayout.implementations.patterns.norm import FusedNorm
 from autolayout.implementations.registry import register
+from autolayout.layers.graph_view import GraphView
 from autolayout.layers.implementation import Match, Pattern
 from autolayout.layers.rules import argument, kind
 from autolayout.layers.site import Site
-from autolayout.layers.view import GraphView
 from autolayout.plan.records import TRAINING
-from autolayout.runtime.layout import channels_last, to_channels_last, to_layout
 
-_CHAIN = norm_chains.group_norm_pattern(toolkit.ACTIVATIONS)
+_CHAIN = norm_patterns.group_norm_pattern(toolkit.ACTIVATIONS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,7 @@ class _Block:
     """``chain(convolution(input) + embedding)``, where the convolution and the embedding may each be missing."""
 
     input: fx.Node
-    chain: NormChain
+    chain: FusedNorm
     convolution: fx.Node | None = None
     embedding: fx.Node | None = None
 
@@ -54,7 +55,7 @@ def _find_norm(graph: GraphView, node: fx.Node) -> Match | None:
     literal = type(groups) is int and isinstance(eps, (int, float))
     if not (literal and graph.is_constant(gain) and graph.is_constant(offset) and is_flat_image(graph, x)):
         return None
-    return Match((node,), node, detail=NormChain(norm_chains.GROUP, x, gain, offset, eps, groups=groups))
+    return Match((node,), node, detail=FusedNorm(norm_patterns.GROUP, x, gain, offset, eps, groups=groups))
 
 
 def _is_biased_convolution(graph: GraphView, node: fx.Node) -> bool:
@@ -64,18 +65,18 @@ def _is_biased_convolution(graph: GraphView, node: fx.Node) -> bool:
     x, weight, bias = conv_operands(node)
     if bias is None or graph.is_fixed(x) or not (graph.is_constant(weight) and graph.is_constant(bias)):
         return False
-    image: Any = fact(x)
+    image: Any = tensor_meta(x)
     return image.shape[1] % 8 == 0  # a stem stays a layer of its own, so that padded_stem can have it
 
 
 def _embedding_at(graph: GraphView, node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     """Return the image and the embedding, if a node adds one value to each channel of each sample."""
-    result = fact(node)
+    result = tensor_meta(node)
     if kind(node) != "add" or len(node.args) != 2 or node.kwargs or result is None or node not in graph.images:
         return None
     operands: Any = node.args
     for image, embedding in (operands, operands[::-1]):
-        first, second = fact(image), fact(embedding)
+        first, second = tensor_meta(image), tensor_meta(embedding)
         if first is None or second is None or first.shape != result.shape or second.shape == result.shape:
             continue
         fixed = graph.is_fixed(image) or (graph.is_fixed(embedding) and not graph.is_constant(embedding))
@@ -145,8 +146,8 @@ def _check(site: Site) -> str | None:
     block: _Block = site.detail
     if not 0 < _width(site) <= toolkit.WIDEST_GROUP:
         return f"it is for groups of at most {toolkit.WIDEST_GROUP} channels"
-    tensors = [*block.chain.tensors, *filter(None, map(fact, (block.input, block.embedding)))]
-    return toolkit.why_not_these(facts.dtype for facts in tensors)
+    tensors = [*block.chain.tensors, *filter(None, map(tensor_meta, (block.input, block.embedding)))]
+    return toolkit.why_not_these(meta.dtype for meta in tensors)
 
 
 def _result_type(site: Site) -> torch.dtype:
@@ -157,7 +158,7 @@ def _result_type(site: Site) -> torch.dtype:
     result, users = site.nodes[-1], list(site.nodes[-1].users)
     if site.alone or len(users) != 1 or kind(users[0]) not in CONVOLUTIONS:  # a trial compares types too
         return site.output.dtype
-    convolved = fact(users[0])
+    convolved = tensor_meta(users[0])
     if convolved is None or conv_operands(users[0])[0] is not result:
         return site.output.dtype
     return convolved.dtype
@@ -205,12 +206,12 @@ def _build(site: Site) -> Callable[..., Any]:
 
     block: _Block = site.detail
     chain, channels = block.chain, site.output.shape[1]
-    norm = Norm(_width(site), float(chain.eps), chain.ending, _result_type(site))
-    source: Fact = fact(block.input)  # type: ignore[assignment]
-    convolved: Fact = fact(block.convolution) or source
+    norm = Norm(_width(site), float(chain.eps), chain.epilogue, _result_type(site))
+    source: TensorMeta = tensor_meta(block.input)  # type: ignore[assignment]
+    convolved: TensorMeta = tensor_meta(block.convolution) or source
     geometry: Geometry | None = geometry_of(block.convolution) if block.convolution else None
     weights, order = _weights(site, convolved.dtype), channels_last(len(source.shape))
-    operands = [_operand(site, node) for node in (block.input, block.embedding, chain.ending.residual)]
+    operands = [_operand(site, node) for node in (block.input, block.embedding, chain.epilogue.residual)]
     shape_for = _shapes(geometry, source.shape[1], channels, norm.width)
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:

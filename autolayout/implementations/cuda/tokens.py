@@ -13,21 +13,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from autolayout.capture.program import fact
+from autolayout.capture.program import tensor_meta
 from autolayout.implementations.registry import register
+from autolayout.layers.graph_view import GraphView
 from autolayout.layers.implementation import Match, Pattern
 from autolayout.layers.rules import NEW_AXES, kind
 from autolayout.layers.site import Site
-from autolayout.layers.view import GraphView
 from autolayout.plan.records import INFERENCE
 
 
 def is_flat_image(graph: GraphView, node: Any) -> bool:
     """Return whether a value is an image with its pixels on one axis, reached by views and changes of axes alone."""
-    flat = fact(node)
+    flat = tensor_meta(node)
     while isinstance(node, fx.Node) and node.args and (kind(node) == "view" or kind(node) in NEW_AXES):
         node = node.args[0]
-        image = fact(node)
+        image = tensor_meta(node)
         if flat is not None and image is not None and len(image.shape) > 3 and node in graph.images:
             return flat.shape == (*image.shape[:2], math.prod(image.shape[2:]))
     return False

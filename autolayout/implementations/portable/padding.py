@@ -13,20 +13,20 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from autolayout.capture.program import fact
-from autolayout.implementations.geometry import as_rows, from_rows
+from autolayout.capture.program import tensor_meta
+from autolayout.core.layout import to_channels_last
+from autolayout.implementations.patterns.geometry import as_rows, from_rows
 from autolayout.implementations.registry import register
+from autolayout.layers.graph_view import GraphView
 from autolayout.layers.implementation import Match, Pattern
 from autolayout.layers.rules import argument, kind
 from autolayout.layers.site import Site
-from autolayout.layers.view import GraphView
-from autolayout.runtime.layout import to_channels_last
 
 _MODES = ("reflect", "replicate", "circular")
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:
-    image = fact(node)
+    image = tensor_meta(node)
     if kind(node) != "pad" or image is None or node not in graph.images:
         return None
     margins, mode = argument(node, 1, "pad"), argument(node, 2, "mode", "constant")

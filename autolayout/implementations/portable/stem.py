@@ -16,17 +16,19 @@ import torch.nn.functional as F
 from torch import fx
 
 from autolayout import devices
-from autolayout.implementations import chains, fused, training
-from autolayout.implementations.activations import NONE
+from autolayout.core.layout import channels_last, dense_strides, order_of, to_layout
+from autolayout.implementations.aten import training
 from autolayout.implementations.cuda import toolkit
 from autolayout.implementations.cuda.convolutions import convolver, runs_triton
-from autolayout.implementations.geometry import Geometry, geometry_of
+from autolayout.implementations.patterns import conv as conv_patterns
+from autolayout.implementations.patterns import fused
+from autolayout.implementations.patterns.activations import NONE
+from autolayout.implementations.patterns.geometry import Geometry, geometry_of
 from autolayout.implementations.registry import register
+from autolayout.layers.graph_view import GraphView
 from autolayout.layers.implementation import Match, Pattern
 from autolayout.layers.site import Site
-from autolayout.layers.view import GraphView
 from autolayout.plan.records import TRAINING
-from autolayout.runtime.layout import channels_last, dense_strides, order_of, to_layout
 
 _VECTOR_BYTES = 16
 _FEW = 16  # channels, up to which the Triton kernel pads
@@ -123,7 +125,7 @@ def _widen(x: torch.Tensor, channels: int, dtype: torch.dtype, with_triton: bool
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:
-    pattern = training.CONVOLUTION if graph.training else chains.CONVOLUTION
+    pattern = training.CONVOLUTION if graph.training else conv_patterns.CONVOLUTION
     return pattern.find(graph, node)
 
 
@@ -141,7 +143,7 @@ def _check(site: Site) -> str | None:
 
 
 def _build_inference(site: Site) -> Callable[..., Any]:
-    chain: chains.Chain = site.detail
+    chain: conv_patterns.FusedConv = site.detail
     padding, with_triton = _padding_for(site), runs_triton(site)
     # A residual has the real number of channels, so it can be added only to the narrowed result.
     ends_apart = padding.wide_outputs > padding.outputs and chain.residual is not None

@@ -15,24 +15,25 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from autolayout.capture.program import fact, values_in
-from autolayout.implementations import chains, fused
+from autolayout.capture.program import tensor_meta, values_in
+from autolayout.core.layout import to_channels_last
 from autolayout.implementations.cuda.convolutions import convolver
-from autolayout.implementations.geometry import Geometry
+from autolayout.implementations.patterns import conv as conv_patterns
+from autolayout.implementations.patterns import fused
+from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.implementations.registry import register
+from autolayout.layers.graph_view import GraphView
 from autolayout.layers.implementation import Match, Pattern
 from autolayout.layers.rules import argument, per_axis
 from autolayout.layers.site import Site
-from autolayout.layers.view import GraphView
 from autolayout.plan.records import INFERENCE
-from autolayout.runtime.layout import to_channels_last
 
 
 def _factors(graph: GraphView, node: fx.Node) -> tuple[int, ...] | None:
     """Return 1 or 2 for each axis, if a node repeats the pixels of an image that often, and is not a plain copy."""
     if node.target is not F.interpolate or argument(node, 3, "mode", "nearest") not in ("nearest", "nearest-exact"):
         return None
-    small, large = fact(argument(node, 0, "input")), fact(node)
+    small, large = tensor_meta(argument(node, 0, "input")), tensor_meta(node)
     if small is None or large is None or 0 in small.shape or any(map(graph.is_fixed, node.all_input_nodes)):
         return None
     factors = tuple(after / before for before, after in zip(small.shape[2:], large.shape[2:], strict=True))
@@ -45,7 +46,7 @@ def _factors(graph: GraphView, node: fx.Node) -> tuple[int, ...] | None:
 def _find(graph: GraphView, node: fx.Node) -> Match | None:
     factors = None if graph.training else _factors(graph, node)
     convolution = graph.follow([node]) if factors else None
-    match = None if convolution is None else chains.CONVOLUTION.find(graph, convolution)
+    match = None if convolution is None else conv_patterns.CONVOLUTION.find(graph, convolution)
     if factors is None or match is None or match.detail.input is not node or match.detail.residual is node:
         return None
     geometry: Geometry = match.detail.geometry
@@ -88,8 +89,8 @@ def _check(site: Site) -> str | None:
 
 
 def _build(site: Site) -> Callable[..., Any]:
-    chain: chains.Chain = site.detail
-    large: Any = fact(site.nodes[0])
+    chain: conv_patterns.FusedConv = site.detail
+    large: Any = tensor_meta(site.nodes[0])
     factors = tuple(after // before for before, after in zip(site.input.shape[2:], large.shape[2:], strict=True))
     geometry = transposed_geometry(chain.geometry, factors)
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from autolayout.core.modules import base_class
 from autolayout.errors import brief, swallowed
 from autolayout.implementations import registered
 from autolayout.layers.code import compile_graph
@@ -20,7 +21,6 @@ from autolayout.plan.decide import connected
 from autolayout.plan.records import CHANNELS_LAST, TORCH
 from autolayout.profiling.records import Total
 from autolayout.rewrite.emit import Conversion
-from autolayout.runtime.state import base_class
 
 logger = logging.getLogger(__name__)
 _SECTIONS = ("layers", "regions", "conversions", "implementations", "code")
@@ -31,7 +31,7 @@ def _rounded(time_us: float | None) -> float | None:
 
 
 def _candidates(result: ModeResult, planned: PlannedProgram, layer: Layer) -> list[dict[str, Any]]:
-    found = result.surveyed.surveys[planned].options[layer.name]
+    found = result.tuned.tunings[planned].options[layer.name]
     if layer.name in planned.wanted:
         found = narrowed(found, planned.wanted[layer.name], result.traced.saved is not None)
     return [
@@ -47,7 +47,7 @@ def _candidates(result: ModeResult, planned: PlannedProgram, layer: Layer) -> li
 
 def _layer(result: ModeResult, planned: PlannedProgram, layer: Layer, region: int | None) -> dict[str, Any]:
     decision, producers = result.plan[planned][layer.name], planned.partition.producer
-    cost = result.surveyed.before.by_label.get(planned.prefix + layer.name)
+    cost = result.tuned.before.by_label.get(planned.prefix + layer.name)
     feeding = [producers[value] for value in layer.inputs if value in producers]
     return {
         "id": planned.prefix + layer.name,
@@ -56,7 +56,7 @@ def _layer(result: ModeResult, planned: PlannedProgram, layer: Layer, region: in
         "module": layer.module,
         "ops": [kind(node) for node in layer.nodes],
         "source": blame(layer)["source"],
-        "inputs": [planned.prefix + other.name for other in feeding if not other.passive],
+        "inputs": [planned.prefix + other.name for other in feeding if not other.shape_only],
         "shape": shape_of(layer.output),
         "layout": decision.choice.layout,
         "region": region,
@@ -72,7 +72,7 @@ def _layer(result: ModeResult, planned: PlannedProgram, layer: Layer, region: in
 
 
 def _region(result: ModeResult, planned: PlannedProgram, names: list[str], number: int) -> dict[str, Any]:
-    before, labels = result.surveyed.before, [planned.prefix + name for name in names]
+    before, labels = result.tuned.before, [planned.prefix + name for name in names]
     removed = sum((before.by_label[label].transposes for label in labels if label in before.by_label), Total())
     if not before.measured:
         reason = "Its transposes could not be measured."
@@ -97,14 +97,14 @@ def _region(result: ModeResult, planned: PlannedProgram, names: list[str], numbe
 
 
 def _conversion(result: ModeResult, planned: PlannedProgram, conversion: Conversion) -> dict[str, Any]:
-    survey = result.surveyed.surveys[planned]
+    tuning = result.tuned.tunings[planned]
     producer, consumer = planned.partition.producer.get(conversion.value), conversion.layer
     producer_name, time_us = None if producer is None else producer.name, None
-    for value in survey.values if survey.timed else ():
+    for value in tuning.values if tuning.timed else ():
         if value.producer == producer_name and consumer.name in value.consumers:
             time_us = value.enter_us if conversion.to == CHANNELS_LAST else value.leave_us
     return {
-        **conversion_json(planned.partition, survey, conversion),
+        **conversion_json(planned.partition, tuning, conversion),
         "mode": result.traced.workload.mode,
         "producer": None if producer is None else planned.prefix + producer.name,
         "consumer": None if consumer.output.op == "output" else planned.prefix + consumer.name,
@@ -115,9 +115,9 @@ def _conversion(result: ModeResult, planned: PlannedProgram, conversion: Convers
 def _graph_sections(result: ModeResult, planned: PlannedProgram, first_region: int) -> dict[str, list]:
     decisions, shown = result.plan[planned], planned.partition.shown
     inside = [layer.name for layer in shown if decisions[layer.name].choice.layout == CHANNELS_LAST]
-    regions = dict(enumerate(connected(inside, result.surveyed.surveys[planned].values), first_region))
+    regions = dict(enumerate(connected(inside, result.tuned.tunings[planned].values), first_region))
     region_of = {name: number for number, names in regions.items() for name in names}
-    rewritten = emitted(result.surveyed, planned, decisions)
+    rewritten = emitted(result.tuned, planned, decisions)
     code = {
         "graph": planned.prefix.rstrip("."),
         "mode": result.traced.workload.mode,

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autolayout.capture.program import info
+from autolayout.core.modules import base_class
 from autolayout.measure.observe import MODULE
 from autolayout.pipeline.explain.decisions import plan_sections, unavailable
 from autolayout.pipeline.explain.environment import environment
@@ -18,7 +19,6 @@ from autolayout.plan.records import ORIGINAL
 from autolayout.profiling import clock
 from autolayout.profiling.records import Profile
 from autolayout.report.schema import FORMAT
-from autolayout.runtime.state import base_class
 from autolayout.verify.race import ONE_LINER, ORIGINAL_MODEL, PLAN, Race
 
 
@@ -29,7 +29,7 @@ def _summary(traced: Traced, profile: Profile) -> dict[str, Any]:
 
 def _steps(result: ModeResult) -> list[dict[str, Any]]:
     """Return one entry for each call of a leaf module. A fused layer's time stands at its first module."""
-    traced, costs = result.traced, result.surveyed.before.by_label
+    traced, costs = result.traced, result.tuned.before.by_label
     times: dict[str, float] = defaultdict(float)
     layouts = {}
     for planned in traced.programs:
@@ -74,10 +74,10 @@ def profile_record(result: ModeResult) -> dict[str, Any]:
         },
         "mode": workload.mode,
         "environment": environment(workload),
-        "before": _summary(result.traced, result.surveyed.before),
+        "before": _summary(result.traced, result.tuned.before),
         "after": None,
         "speedup": None,
-        "structure": structure(result.surveyed),
+        "structure": structure(result.tuned),
         "steps": _steps(result),
         "plan": None,
         "trace": None,

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import fx
 
-from autolayout.capture.program import fact, info
+from autolayout.capture.program import info, tensor_meta
 from autolayout.layers.partition import Layer, Partition
 from autolayout.layers.rules import kind
+from autolayout.measure.autotune import Tuning
 from autolayout.measure.observe import MODULE
-from autolayout.measure.survey import Survey
-from autolayout.pipeline.records import PlannedProgram, Surveyed, choices_of
+from autolayout.pipeline.records import PlannedProgram, Tuned, choices_of
 from autolayout.plan.decide import decide
 from autolayout.plan.records import CHANNELS_LAST, Decisions
 from autolayout.rewrite.emit import Conversion, Emitted, emit
@@ -30,23 +30,23 @@ def blame(layer: Layer) -> dict[str, Any]:
 
 def shape_of(node: fx.Node) -> list[int] | None:
     """Return the shape that a node's tensor had in the sample's run, or None if it is not one tensor."""
-    tensor_meta = fact(node)
-    return None if tensor_meta is None else list(tensor_meta.shape)
+    meta = tensor_meta(node)
+    return None if meta is None else list(meta.shape)
 
 
-def emitted(surveyed: Surveyed, planned: PlannedProgram, decisions: Decisions) -> Emitted:
+def emitted(tuned: Tuned, planned: PlannedProgram, decisions: Decisions) -> Emitted:
     """Return the graph that a plan becomes. Building it neither runs nor marks anything."""
-    root = surveyed.traced.workload.model.get_submodule(planned.program.module)
+    root = tuned.traced.workload.model.get_submodule(planned.program.module)
     return emit(planned.partition, choices_of(decisions), root, planned.base.cache_weights)
 
 
-def _had_a_choice(survey: Survey, layer: Layer) -> bool:
+def _had_a_choice(tuning: Tuning, layer: Layer) -> bool:
     """Return whether an implementation could have taken a barrier over. No timing counts, so the answer repeats."""
-    candidates = survey.untimed_options[layer.name].candidates
+    candidates = tuning.untimed_options[layer.name].candidates
     return any(c.default and c.choice.layout == CHANNELS_LAST and not c.unavailable for c in candidates)
 
 
-def conversion_json(partition: Partition, survey: Survey, conversion: Conversion) -> dict[str, Any]:
+def conversion_json(partition: Partition, tuning: Tuning, conversion: Conversion) -> dict[str, Any]:
     """Return a conversion as a report lists it, named after the layer that forces it: the one outside the region."""
     layer, producer = conversion.layer, partition.producer.get(conversion.value)
     cause = producer if conversion.to == CHANNELS_LAST and producer is not None else layer
@@ -54,7 +54,7 @@ def conversion_json(partition: Partition, survey: Survey, conversion: Conversion
         reason, suggestion = f"{kind(layer.output)} does not keep the layout", "Register an implementation that does."
     elif conversion.to == CHANNELS_LAST and producer is None:
         reason, suggestion = "the input arrives in another layout", "Optimize with, and pass, a channels_last input."
-    elif cause.barrier is not None and not _had_a_choice(survey, cause):
+    elif cause.barrier is not None and not _had_a_choice(tuning, cause):
         reason, suggestion = cause.barrier.reason, cause.barrier.suggestion
     else:
         reason, suggestion = f"with its neighbours, the {kind(cause.nodes[0])} is cheaper as it was", ""
@@ -75,15 +75,15 @@ def _barriers(partition: Partition, decisions: Decisions) -> list[dict[str, Any]
     return found
 
 
-def structure(surveyed: Surveyed) -> dict[str, Any]:
+def structure(tuned: Tuned) -> dict[str, Any]:
     """Return the part of a report that no timing can change. It describes the plan that takes every default."""
     barriers, untraced, conversions = [], [], []
-    for entry in surveyed.traced.capture.untraced:
-        cost = surveyed.before.by_label.get(MODULE + entry.module)
+    for entry in tuned.traced.capture.untraced:
+        cost = tuned.before.by_label.get(MODULE + entry.module)
         untraced.append({**dataclasses.asdict(entry), "time_us": None if cost is None else cost.time_us})
-    for planned, survey in surveyed.surveys.items():
-        decisions = decide(survey.untimed_options, survey.untimed_values, force=True)
+    for planned, tuning in tuned.tunings.items():
+        decisions = decide(tuning.untimed_options, tuning.untimed_values, force=True)
         barriers += _barriers(planned.partition, decisions)
-        for conversion in emitted(surveyed, planned, decisions).conversions:
-            conversions.append(conversion_json(planned.partition, survey, conversion))
+        for conversion in emitted(tuned, planned, decisions).conversions:
+            conversions.append(conversion_json(planned.partition, tuning, conversion))
     return {"barriers": barriers, "untraced": untraced, "conversions": conversions}

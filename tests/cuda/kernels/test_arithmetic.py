@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from autolayout.core.layout import has_channels_innermost, to_channels_last
 from autolayout.implementations.cuda import toolkit
-from autolayout.implementations.norm_chains import Ending
-from autolayout.runtime.layout import has_channels_innermost, to_channels_last
+from autolayout.implementations.patterns.norm import Epilogue
 from tests.cuda.kernels.interpreter import interpreted, launches, on_every_device, tiled, touched
 from tests.support import assert_close
 
@@ -18,8 +18,8 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 PARAMETERS = {"hardtanh": (-0.5, 1.0), "leaky_relu": (0.2,), "elu": (1.5,)}
 
 
-def ending(name):
-    return Ending(activation=name, parameters=PARAMETERS.get(name, ()))
+def epilogue(name):
+    return Epilogue(activation=name, parameters=PARAMETERS.get(name, ()))
 
 
 def random_shape(draw, channels):
@@ -46,13 +46,13 @@ def norm_by_torch(norm, x, shift, gain, offset, residual, running=(None, None)):
     else:
         gain = x.new_ones(x.shape[1]) if gain is None else gain  # torch 2.11's backward fails on an offset alone
         y = F.group_norm(x, x.shape[1] // norm.width, gain, offset, norm.eps)
-    return norm.ending.apply(y, residual)
+    return norm.epilogue.apply(y, residual)
 
 
 def make_norm(width=1, activation="none", dtype=torch.float32, pools_batch=False):
     from autolayout.implementations.cuda.kernels.norm_forward import Norm
 
-    return Norm(width, 1e-3, ending(activation), dtype, pools_batch, 0.3)
+    return Norm(width, 1e-3, epilogue(activation), dtype, pools_batch, 0.3)
 
 
 def normalize(*arguments):
@@ -121,7 +121,7 @@ def test_activations_and_their_derivatives_match_torch(name, device):
     offset = torch.tensor(points, device=device, requires_grad=True)
     x = image((1, len(points), 2), device=device)
     got = normalize(make_norm(1, name), x, None, torch.zeros_like(offset), offset, None)[0, :, 0]
-    want = ending(name).apply(offset.double())
+    want = epilogue(name).apply(offset.double())
     torch.testing.assert_close(got.double(), want, rtol=2e-5, atol=3e-7)
     ours, theirs = (torch.autograd.grad(y.sum(), offset)[0] for y in (got, want))
     smooth = offset.abs() != 3 if name == "hardswish" else slice(None)  # torch's side of that kink has changed
@@ -140,9 +140,9 @@ def test_the_epilogue_matches_torch_over_random_shapes(dtype, device):
             y, bias = image(shape, dtype, device), torch.randn(shape[1]).to(device, dtype)
             residual = draw.choice([None, torch.randn(shape).to(device, dtype)])
             total = y.double() + per_channel(bias, y) + (0 if residual is None else residual)
-            got = finish(y, bias, residual, ending(name), factor)
+            got = finish(y, bias, residual, epilogue(name), factor)
             assert got is y
-            assert_close(got.double(), ending(name).apply(total * factor), TOLERANCES[dtype])
+            assert_close(got.double(), epilogue(name).apply(total * factor), TOLERANCES[dtype])
 
 
 @on_every_device
@@ -151,7 +151,7 @@ def test_no_activation_hides_nan_or_infinity(device):
 
     y = torch.tensor([math.nan, math.inf, -math.inf, 1.0], device=device).view(1, 4, 1, 1)
     for name in sorted(toolkit.ACTIVATIONS):
-        got, want = finish(y.clone(), y.new_zeros(4), None, ending(name)), ending(name).apply(y.double())
+        got, want = finish(y.clone(), y.new_zeros(4), None, epilogue(name)), epilogue(name).apply(y.double())
         assert torch.equal(got.isfinite(), want.isfinite()), name
         assert got[0, 0].isnan().all(), name
 
@@ -251,7 +251,7 @@ def test_offsets_reach_past_32_bits(shape):
 
     x = torch.empty(shape, device="meta", memory_format=torch.channels_last)
     with tiled(TILE=2**15, REDUCING=2**13, STREAMING=2**20):  # so that the one program that runs is short
-        finish(x, x.new_empty(shape[1]), x, Ending())
+        finish(x, x.new_empty(shape[1]), x, Epilogue())
         assert touched[0] == touched[2] == x.numel() - 1 > 2**31
         _, table = forward(make_norm(), (None, None), x, *[None] * 4)
         assert touched[0] == touched[3] == x.numel() - 1
@@ -267,4 +267,4 @@ def test_the_bounds_check_catches_one_element_too_many():
     from autolayout.implementations.cuda.kernels.epilogue import finish
 
     with pytest.raises(Exception, match="a load reaches outside its tensor"):
-        finish(image((1, 8, 2, 2)), torch.zeros(8)[:7], None, Ending())
+        finish(image((1, 8, 2, 2)), torch.zeros(8)[:7], None, Epilogue())

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from autolayout.implementations.cuda import budget, toolkit
-from autolayout.implementations.norm_chains import Ending
+from autolayout.implementations.patterns.norm import Epilogue
 from autolayout.implementations.portable.stem import widened
 from tests.cuda.child import scenario
 
@@ -100,7 +100,7 @@ def run_epilogue(shape, dtype, activation="relu"):
     from autolayout.implementations.cuda.kernels.epilogue import finish
 
     y = image(shape, dtype)
-    finish(y, y.new_empty(shape[1]), y, Ending(activation=activation))
+    finish(y, y.new_empty(shape[1]), y, Epilogue(activation=activation))
 
 
 def run_norm(shape, dtype, width=0, activation="relu", result=None):
@@ -108,7 +108,7 @@ def run_norm(shape, dtype, width=0, activation="relu", result=None):
     from autolayout.implementations.cuda.kernels.norm_backward import backward
     from autolayout.implementations.cuda.kernels.norm_forward import Norm, forward
 
-    norm = Norm(width or 1, 1e-5, Ending(activation=activation), result or dtype, pools_batch=not width)
+    norm = Norm(width or 1, 1e-5, Epilogue(activation=activation), result or dtype, pools_batch=not width)
     x, vector = image(shape, dtype), torch.empty(shape[1], device="meta")
     if width:
         y, table = forward(norm, (None, None), x, vector[None], vector, vector, None)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from autolayout.core.layout import to_channels_last
 from autolayout.implementations.portable.padding import pad
-from autolayout.runtime.layout import to_channels_last
 from tests.cuda.kernels.networks import Function, chosen
 from tests.support import assert_close, assert_fast, assert_same, conv, forced, image, norm, operators
 

@@ -1,7 +1,7 @@
 # `make test-native` tests the native kernels in builds other than the installed one, with warnings as errors.
-CSRC := autolayout/implementations/cpu/native/csrc
-C_FILES := $(wildcard $(CSRC)/*.c)
-C_HEADERS := $(wildcard $(CSRC)/*.h)
+CSRC := autolayout/implementations/native/csrc
+C_FILES := $(wildcard $(CSRC)/*/*.c)
+C_HEADERS := $(wildcard $(CSRC)/*/*.h)
 C_FLAGS := -std=gnu11 -fPIC -ffp-contract=fast -fno-math-errno -fvisibility=hidden -Wall -Wextra -Werror -Wno-psabi
 
 # Any width runs on any processor. `arm` takes the branches that NEON does. `avx512` is compiled, but not run.

@@ -8,19 +8,21 @@ import torch.nn.functional as F
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from autolayout.implementations.cpu.native import activations, convolution, library, moves, pools, program
-from autolayout.implementations.cpu.native.builder import elementwise
-from autolayout.implementations.cpu.native.region import Region, Step
-from autolayout.implementations.cpu.native.values import new_value
-from autolayout.implementations.cpu.native.weights import ConvolutionWeights
-from autolayout.implementations.geometry import Geometry
-from autolayout.implementations.norm_chains import Ending
+from autolayout.implementations.native import library
+from autolayout.implementations.native.ops import activations, convolution, moves, pools
+from autolayout.implementations.native.ops.weights import ConvolutionWeights
+from autolayout.implementations.native.planner import executable
+from autolayout.implementations.native.planner.builder import elementwise
+from autolayout.implementations.native.planner.region import Region, RegionStep
+from autolayout.implementations.native.planner.values import new_value
+from autolayout.implementations.patterns.geometry import Geometry
+from autolayout.implementations.patterns.norm import Epilogue
 from tests.support import assert_close
 
 pytestmark = pytest.mark.skipif(library.available() is not None, reason=str(library.available()))
 PARAMETERS = {"hardtanh": (-0.5, 1.5), "leaky_relu": (0.2,), "elu": (0.7,)}
 channels = st.one_of(st.integers(1, 20), st.integers(1, 100))
-endings = st.sampled_from(activations.NAMES).map(lambda name: Ending(None, name, PARAMETERS.get(name, ())))
+epilogues = st.sampled_from(activations.NAMES).map(lambda name: Epilogue(None, name, PARAMETERS.get(name, ())))
 runs = st.tuples(
     st.sampled_from(["dense", "slice", "nchw"]),
     st.sampled_from([None, None, math.nan, math.inf, -math.inf]),
@@ -55,9 +57,9 @@ def natively(plan, *tensors, may_decline=False):
     def declined(*tensors):
         assert may_decline
 
-    step = Step(tuple(range(len(tensors))), lambda builder, weights, *values: plan(builder, *values), declined)
+    step = RegionStep(tuple(range(len(tensors))), lambda builder, weights, *values: plan(builder, *values), declined)
     torch.set_num_threads(1 + torch.initial_seed() % 3)
-    program.shared_arenas().clear()  # so that a sanitizer sees the arena's exact size
+    executable.shared_arenas().clear()  # so that a sanitizer sees the arena's exact size
     (result,) = Region(len(tensors), [step], [len(tensors)])(*tensors)
     torch.set_num_threads(1)
     return result
@@ -73,7 +75,7 @@ def assert_like(got, want):
     assert_close(got.nan_to_num(0, 0, 0), want.float().nan_to_num(0, 0, 0), 2e-5)
 
 
-def check_convolution(geometry, shape, outputs, ending, has_residual, run):
+def check_convolution(geometry, shape, outputs, epilogue, has_residual, run):
     x, groups = images(run, *shape), geometry.groups
     sides = (shape[1], outputs // groups) if geometry.transposed else (outputs, shape[1] // groups)
     weight = torch.randn(*sides, *geometry.kernel) / math.sqrt(shape[1] // groups * math.prod(geometry.kernel))
@@ -88,9 +90,9 @@ def check_convolution(geometry, shape, outputs, ending, has_residual, run):
 
     def plan(builder, *values):
         x, *rest = map(builder.operand, values)
-        return convolution.convolve(builder, weights, x, *(rest or [None]), activations.encode(ending))
+        return convolution.convolve(builder, weights, x, *(rest or [None]), activations.encode(epilogue))
 
-    assert_like(natively(plan, x, *residual), ending.apply(plain, *residual))
+    assert_like(natively(plan, x, *residual), epilogue.apply(plain, *residual))
     return weights
 
 
@@ -113,14 +115,14 @@ def geometries(draw, transposed=False):
     st.data(),
     st.tuples(st.integers(1, 4), channels, channels),
     st.sampled_from([1, 1, 1, 2, 3]),
-    endings,
+    epilogues,
     st.booleans(),
     runs,
 )
-def test_dense_grouped_and_transposed_convolutions(transposed, data, sizes, groups, ending, has_residual, run):
+def test_dense_grouped_and_transposed_convolutions(transposed, data, sizes, groups, epilogue, has_residual, run):
     (settings, extent), (batch, inputs, outputs) = data.draw(geometries(transposed)), sizes
     geometry = Geometry(*settings, groups, transposed)
-    check_convolution(geometry, (batch, inputs * groups, *extent), outputs * groups, ending, has_residual, run)
+    check_convolution(geometry, (batch, inputs * groups, *extent), outputs * groups, epilogue, has_residual, run)
 
 
 @examples(200)
@@ -129,44 +131,44 @@ def test_dense_grouped_and_transposed_convolutions(transposed, data, sizes, grou
     st.integers(1, 2),
     st.integers(2, 50),
     st.sampled_from([1, 1, 1, 2, 2, 3]),
-    endings,
+    epilogues,
     st.booleans(),
     runs,
 )
-def test_depthwise_convolutions(window, batch, width, filters, ending, has_residual, run):
+def test_depthwise_convolutions(window, batch, width, filters, epilogue, has_residual, run):
     geometry, shape = Geometry(*window[0], width), (batch, width, *window[1])
-    weights = check_convolution(geometry, shape, width * filters, ending, has_residual, run)
+    weights = check_convolution(geometry, shape, width * filters, epilogue, has_residual, run)
     assert weights.depthwise is not None
 
 
 @examples(150)
-@given(st.booleans(), st.data(), st.integers(0, 4), st.integers(0, 9), endings, st.booleans(), runs)
-def test_groups_that_fit_in_a_vector(transposed, data, power, more_groups, ending, has_residual, run):
+@given(st.booleans(), st.data(), st.integers(0, 4), st.integers(0, 9), epilogues, st.booleans(), runs)
+def test_groups_that_fit_in_a_vector(transposed, data, power, more_groups, epilogue, has_residual, run):
     ((kernel, stride, padding, dilation, extra), extent) = data.draw(geometries(transposed))
     if transposed:
         stride, extra = (1,) * len(extent), (0,) * len(extent)
     members = min(2**power, library.lanes())
     groups = max(2, library.lanes() // members) + more_groups
     geometry, width = Geometry(kernel, stride, padding, dilation, extra, groups, transposed), groups * members
-    assert check_convolution(geometry, (2, width, *extent), width, ending, has_residual, run).depthwise is not None
+    assert check_convolution(geometry, (2, width, *extent), width, epilogue, has_residual, run).depthwise is not None
 
 
 @examples(40)
-@given(geometries(), st.integers(2, 4), st.integers(1, 2), endings, st.booleans(), runs)
-def test_convolutions_to_few_channels(window, vectors, outputs, ending, has_residual, run):
+@given(geometries(), st.integers(2, 4), st.integers(1, 2), epilogues, st.booleans(), runs)
+def test_convolutions_to_few_channels(window, vectors, outputs, epilogue, has_residual, run):
     shape = (2, vectors * 16, *window[1])
-    assert check_convolution(Geometry(*window[0]), shape, outputs, ending, has_residual, run).narrow
+    assert check_convolution(Geometry(*window[0]), shape, outputs, epilogue, has_residual, run).narrow
 
 
 @examples(12)
-@given(st.sampled_from([1, 3]), st.integers(577, 1300), st.sampled_from([3, 24, 58]), endings, runs)
-def test_sums_that_are_done_in_chunks(taps, inputs, outputs, ending, run):
+@given(st.sampled_from([1, 3]), st.integers(577, 1300), st.sampled_from([3, 24, 58]), epilogues, runs)
+def test_sums_that_are_done_in_chunks(taps, inputs, outputs, epilogue, run):
     geometry = Geometry((taps,), (1,), (taps // 2,), (1,), (0,))
-    check_convolution(geometry, (2, inputs // 16 * 16 if outputs == 3 else inputs, 201), outputs, ending, True, run)
+    check_convolution(geometry, (2, inputs // 16 * 16 if outputs == 3 else inputs, 201), outputs, epilogue, True, run)
 
 
 def test_winograd():
-    seen, rest = set(), (Ending(None, "relu", ()), ("dense", None, 0))
+    seen, rest = set(), (Epilogue(None, "relu", ()), ("dense", None, 0))
 
     # Small tiles win only on thin images, so these examples make sure of both tile sizes at every vector width.
     @examples(80)
@@ -179,15 +181,15 @@ def test_winograd():
         st.tuples(st.integers(1, 3), st.integers(16, 150), st.integers(3, 23), st.integers(3, 23)),
         st.tuples(st.integers(16, 150), st.integers(0, 2), st.booleans(), st.booleans()),
         st.sampled_from([1, 1, 2, 3]),
-        endings,
+        epilogues,
         runs,
     )
-    def check(depth, shape, layer, groups, ending, run):
+    def check(depth, shape, layer, groups, epilogue, run):
         (outputs, padding, transposed, has_residual), rank = layer, 2 + len(depth)
         ones, pads = (1,) * rank, (*[taps // 2 for taps in depth], padding, padding)
         geometry = Geometry((*depth, 3, 3), ones, pads, ones, (0,) * rank, groups, transposed)
         shape = (shape[0], shape[1] * groups, *[2] * len(depth), *shape[2:])
-        weights = check_convolution(geometry, shape, outputs * groups, ending, has_residual, run)
+        weights = check_convolution(geometry, shape, outputs * groups, epilogue, has_residual, run)
         seen.update((side, groups > 1) for side in weights._winograd)
 
     check()
@@ -196,16 +198,16 @@ def test_winograd():
 
 @pytest.mark.parametrize("name", activations.NAMES)
 def test_activations_over_their_whole_range(name):
-    ending, powers = Ending(None, name, PARAMETERS.get(name, ())), torch.logspace(-30, 30, 601)
+    epilogue, powers = Epilogue(None, name, PARAMETERS.get(name, ())), torch.logspace(-30, 30, 601)
     x = torch.cat([torch.linspace(-100, 100, 4001), powers, -powers, torch.tensor([math.nan, math.inf, -math.inf])])
 
     def plan(builder, x):
         x = builder.operand(x)
         out = new_value(1, x.shape[1], ())
-        builder.launches.append(elementwise(out.block, x.block, activation=activations.encode(ending)))
+        builder.launches.append(elementwise(out.block, x.block, activation=activations.encode(epilogue)))
         return out
 
-    want = ending.apply(x[None].double()).float()
+    want = epilogue.apply(x[None].double()).float()
     torch.testing.assert_close(natively(plan, x[None]), want, rtol=2e-6, atol=3e-6, equal_nan=True)
 
 
@@ -213,10 +215,10 @@ def test_activations_over_their_whole_range(name):
 @given(
     st.tuples(st.integers(1, 3), channels, st.one_of(st.integers(1, 300), st.integers(1, 5000))),
     st.tuples(*[st.sampled_from([0, 1, 2])] * 2),
-    endings,
+    epilogues,
     runs,
 )
-def test_elementwise(shape, kinds, ending, run):
+def test_elementwise(shape, kinds, epilogue, run):
     x = images(run, *shape)
     factor, term = (torch.randn(*shape[:2], 1 if kind == 1 else shape[2]) for kind in kinds)
 
@@ -226,11 +228,11 @@ def test_elementwise(shape, kinds, ending, run):
             new_value(*shape[:2], shape[2:]),
             [v.block if k else None for v, k in zip(others, kinds, strict=True)],
         )
-        builder.launches.append(elementwise(out.block, x.block, *blocks, activations.encode(ending)))
+        builder.launches.append(elementwise(out.block, x.block, *blocks, activations.encode(epilogue)))
         return out
 
     want = x.double() * (factor if kinds[0] else 1) + (term if kinds[1] else 0)
-    assert_like(natively(plan, x, factor, term), ending.apply(want))
+    assert_like(natively(plan, x, factor, term), epilogue.apply(want))
 
 
 extents = st.one_of(st.tuples(*[st.integers(1, 17)] * 2), st.tuples(*[st.integers(1, 6)] * 3))

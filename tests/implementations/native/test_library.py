@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from autolayout.implementations.cpu.native import library
+from autolayout.implementations.native import library
 
 
 def test_the_library_is_built_wherever_there_is_a_compiler():

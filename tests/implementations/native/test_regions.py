@@ -15,7 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from autolayout.implementations.cpu.native import library, program, region
+from autolayout.implementations.native import library
+from autolayout.implementations.native.planner import executable, region
 from tests.support import Net, assert_close, assert_fast, assert_same, conv, forced, image, norm, operators
 
 pytestmark = pytest.mark.skipif(library.available() is not None, reason=str(library.available()))
@@ -142,7 +143,7 @@ def test_results_keep_their_values_through_later_calls_and_other_threads():
 
 
 def test_a_large_batch_runs_in_waves(monkeypatch):
-    monkeypatch.setattr(program, "_WAVE_FLOATS", 20_000)
+    monkeypatch.setattr(executable, "_WAVE_FLOATS", 20_000)
     model = nn.Sequential(Net().stem, conv(16, 300), nn.MaxPool2d(4), conv(300, 40), nn.ReLU()).eval()
     fast, threads = forced(model, image()), torch.get_num_threads()
     try:

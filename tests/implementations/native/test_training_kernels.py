@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from autolayout.implementations.cpu.native.training import (
+from autolayout.implementations.native.training import (
     activation,
     convolution,
     depthwise,
@@ -16,9 +16,9 @@ from autolayout.implementations.cpu.native.training import (
     resample,
     window,
 )
-from autolayout.implementations.cpu.native.training.weight_gradient import WeightGradient
-from autolayout.implementations.geometry import Geometry, pointwise
-from autolayout.implementations.norm_chains import ACTIVATIONS, BATCH, FROZEN, GROUP, INSTANCE, Ending, NormChain
+from autolayout.implementations.native.training.weight_gradient import WeightGradient
+from autolayout.implementations.patterns.geometry import Geometry, pointwise
+from autolayout.implementations.patterns.norm import ACTIVATIONS, BATCH, FROZEN, GROUP, INSTANCE, Epilogue, FusedNorm
 from tests.implementations.native.training_support import (
     assert_like_torch,
     assert_matches,
@@ -37,8 +37,8 @@ PARAMETERS = {"hardtanh": (-0.5, 1.5), "leaky_relu": (0.2,), "elu": (0.7,)}
 extents = st.one_of(*[st.tuples(*[st.integers(1, most)] * rank) for rank, most in ((1, 40), (2, 13), (3, 5))])
 
 
-def ending_of(name):
-    return Ending(None, name, PARAMETERS.get(name, ()), "slope" if name == "prelu" else None)
+def epilogue_of(name):
+    return Epilogue(None, name, PARAMETERS.get(name, ()), "slope" if name == "prelu" else None)
 
 
 @st.composite
@@ -75,7 +75,7 @@ def test_norms(kind, name, sizes, present, poison, seed):
     slope = torch.rand(channels if seed % 2 else 1) if name == "prelu" else None
     running = (torch.randn(channels), torch.rand(channels) + 0.5) if kind in (BATCH, FROZEN) else (None, None)
     wanted = [value if value is None else value.double() for value in running]
-    layer = norm.Layer(NormChain(kind, None, None, None, 1e-3, ending_of(name), groups, momentum=0.3))
+    layer = norm.Layer(FusedNorm(kind, None, None, None, 1e-3, epilogue_of(name), groups, momentum=0.3))
     assert layer.fits(x, residual, slope, weight, bias, *running)
 
     def reference(x, weight, bias, slope, residual):
@@ -84,7 +84,7 @@ def test_norms(kind, name, sizes, present, poison, seed):
         else:  # torch's own backward wants both or neither
             gain = x.new_ones(channels) if weight is None else weight
             z = F.group_norm(x, groups or channels, gain, x.new_zeros(channels) if bias is None else bias, 1e-3)
-        return layer.chain.ending.apply(z, residual, slope)
+        return layer.chain.epilogue.apply(z, residual, slope)
 
     # At a NaN, torch's derivatives of these differ between its vector code and its scalar code.
     gradients = poison is None or (name not in ("hardtanh", "hardswish", "hardsigmoid", "elu") and kind != FROZEN)
@@ -102,7 +102,7 @@ def test_norms(kind, name, sizes, present, poison, seed):
 def test_a_large_mean_costs_no_precision(kind):
     start(0)
     x = torch.randn(2, 12, 90, 90) + 1000
-    layer = norm.Layer(NormChain(kind, None, None, None, 1e-5, groups=3 * (kind == GROUP)))
+    layer = norm.Layer(FusedNorm(kind, None, None, None, 1e-5, groups=3 * (kind == GROUP)))
     assert_like_torch(
         lambda x: norm.NativeNorm.apply(x, None, None, None, None, layer, (None, None)),
         lambda x: layer.chain.normalize(x, None, None),
@@ -116,16 +116,20 @@ def test_a_large_mean_costs_no_precision(kind):
 @given(channel_counts, st.integers(1, 40), st.sampled_from([1, 4, 100]), seeds)
 def test_activations(name, channels, pixels, scale, seed):
     start(seed)
-    ending = ending_of(name)
+    epilogue = epilogue_of(name)
     x, grad = torch.randn(2, 2, channels, pixels)
     x *= scale
     x.view(-1)[:5] = torch.tensor([0, -3, 3, -0.5, 1.5])[: x.numel()]  # every kink
-    native = activation.native(ending)
+    native = activation.native(epilogue)
     assert_like_torch(
-        lambda x: activation.NativeActivation.apply(x.contiguous(), ending, native), ending.apply, [x], seed, floor=1
+        lambda x: activation.NativeActivation.apply(x.contiguous(), epilogue, native),
+        epilogue.apply,
+        [x],
+        seed,
+        floor=1,
     )
     x.requires_grad_()
-    (want,) = torch.autograd.grad(ending.apply(x), x, grad)
+    (want,) = torch.autograd.grad(epilogue.apply(x), x, grad)
     dz, sums = activation.backward(native, laid_out(x.detach(), seed), laid_out(grad, seed // 4), sums=True)
     assert_matches(dz, want, floor=1)
     assert_matches(sums, want.sum((0, 2)), floor=1)

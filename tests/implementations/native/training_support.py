@@ -7,8 +7,8 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from autolayout.implementations.cpu.native import library
-from autolayout.implementations.cpu.native.training import calls
+from autolayout.implementations.native import library
+from autolayout.implementations.native.training import calls
 
 needs_library = pytest.mark.skipif(library.available() is not None, reason=str(library.available()))
 # Every tail of every vector width, and a few counts that fill several tiles.

@@ -1,4 +1,4 @@
-"""Activations and their derivatives in float32, chosen at compile time. ``a`` and ``b`` are an Ending's parameters.
+"""Activations and their derivatives in float32, chosen at compile time. ``a`` and ``b`` are an Epilogue's parameters.
 
 They select with comparisons, never with ``tl.maximum``, which would turn NaN into a number. At a kink, and for NaN,
 a derivative takes the same side as torch's.
@@ -9,13 +9,13 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from autolayout.implementations.norm_chains import Ending
+from autolayout.implementations.patterns.norm import Epilogue
 
 
-def arguments_for(ending: Ending) -> tuple[float, float, str]:
+def arguments_for(epilogue: Epilogue) -> tuple[float, float, str]:
     """Return a kernel's arguments ``a``, ``b`` and ``ACTIVATION``."""
-    a, b = (*ending.parameters, 0.0, 0.0)[:2]
-    return a, b, ending.activation
+    a, b = (*epilogue.parameters, 0.0, 0.0)[:2]
+    return a, b, epilogue.activation
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from autolayout.implementations.cuda.kernels import tiles
 from autolayout.implementations.cuda.kernels.activations import activate, arguments_for
 from autolayout.implementations.cuda.kernels.launch import dense, kernel
 from autolayout.implementations.cuda.kernels.tiles import locate, read, tile_at
-from autolayout.implementations.norm_chains import Ending
+from autolayout.implementations.patterns.norm import Epilogue
 
 
 @kernel(tiles.WARPS, tiles.FORWARD_REGISTERS)
@@ -46,7 +46,7 @@ def conv_epilogue(
 
 
 def finish(
-    y: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor | None, ending: Ending, factor: float = 1.0
+    y: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor | None, epilogue: Epilogue, factor: float = 1.0
 ) -> torch.Tensor:
     """Return the finished image, which is normally ``y`` itself.
 
@@ -61,5 +61,5 @@ def finish(
     if residual is not None:
         residual = dense(residual)
     sweep = tiles.sweep(1, y.numel() // channels, channels, tiles.STREAMING)
-    conv_epilogue.launch(sweep.programs, y, bias, residual, factor, *arguments_for(ending), *sweep.arguments)
+    conv_epilogue.launch(sweep.programs, y, bias, residual, factor, *arguments_for(epilogue), *sweep.arguments)
     return y

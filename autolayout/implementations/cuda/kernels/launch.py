@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import triton
 
+from autolayout.core.layout import to_channels_last
 from autolayout.implementations.cuda import budget
-from autolayout.runtime.layout import to_channels_last
 
 _ALIGNMENT = 16  # bytes: what a 128-bit load needs
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from autolayout.implementations.aten.training import is_ordinary_backward
 from autolayout.implementations.cuda.kernels.launch import dense
 from autolayout.implementations.cuda.kernels.norm_backward import backward
 from autolayout.implementations.cuda.kernels.norm_forward import Norm, Running, forward
-from autolayout.implementations.norm_chains import Ending
-from autolayout.implementations.training import is_ordinary_backward
+from autolayout.implementations.patterns.norm import Epilogue
 
 _MaybeTensor = torch.Tensor | None
 
@@ -40,10 +40,10 @@ def normalize(
     tensors = dense(x), *vectors, None if residual is None else dense(residual)
     if not torch.is_grad_enabled():
         return forward(norm, running, *tensors)[0]  # type: ignore[arg-type]
-    if residual is None or norm.ending.activation in ("none", "relu"):
+    if residual is None or norm.epilogue.activation in ("none", "relu"):
         return _Normalize.apply(norm, running, *tensors)
     # Any other activation needs its input saved, so fusing it would spare no pass over memory.
-    return norm.ending.apply(_Normalize.apply(dataclasses.replace(norm, ending=Ending()), running, *tensors))
+    return norm.epilogue.apply(_Normalize.apply(dataclasses.replace(norm, epilogue=Epilogue()), running, *tensors))
 
 
 class _Normalize(torch.autograd.Function):
@@ -53,7 +53,7 @@ class _Normalize(torch.autograd.Function):
     def forward(ctx: Any, norm: Norm, running: Running, *tensors: Any) -> torch.Tensor:
         y, table = forward(norm, running, *tensors)
         x, shift, gain, offset, residual = tensors
-        needs_result = residual is not None and norm.ending.activation == "relu"
+        needs_result = residual is not None and norm.epilogue.activation == "relu"
         ctx.norm = norm
         ctx.save_for_backward(x, shift, gain, offset, y if needs_result else None, table)
         return y
@@ -81,7 +81,7 @@ def _through_torch(norm: Norm, grad: torch.Tensor, y: _MaybeTensor, saved: list[
     again = torch.is_grad_enabled()
     if y is not None:
         grad = torch.where(y <= 0, 0.0, grad)
-        norm = dataclasses.replace(norm, ending=Ending())
+        norm = dataclasses.replace(norm, epilogue=Epilogue())
     with torch.enable_grad():
         # Aliases end the search here. Otherwise the gain of a norm that is used twice would also be reached through x.
         aliases: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in saved]
@@ -103,4 +103,4 @@ def _definition(norm: Norm, x: torch.Tensor, shift: _MaybeTensor, gain: _MaybeTe
         rows = rows * gain
     if offset is not None:
         rows = rows + offset
-    return norm.ending.apply(rows).to(norm.dtype).reshape(x.shape[0], *x.shape[2:], channels).movedim(-1, 1)
+    return norm.epilogue.apply(rows).to(norm.dtype).reshape(x.shape[0], *x.shape[2:], channels).movedim(-1, 1)

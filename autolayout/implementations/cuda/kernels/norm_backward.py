@@ -35,9 +35,9 @@ from autolayout.implementations.cuda.kernels.groups import (
 from autolayout.implementations.cuda.kernels.launch import kernel
 from autolayout.implementations.cuda.kernels.norm_forward import Norm
 from autolayout.implementations.cuda.kernels.tiles import locate, read, tile_at
-from autolayout.implementations.norm_chains import Ending
+from autolayout.implementations.patterns.norm import Epilogue
 
-_NO_ACTIVATION = arguments_for(Ending())
+_NO_ACTIVATION = arguments_for(Epilogue())
 
 
 @kernel(tiles.WARPS, tiles.BACKWARD_REGISTERS)
@@ -167,7 +167,7 @@ def backward(
         The second has the shape (samples, 3, channels): each sample's gradient of the shift, the gain and the offset.
     """
     samples, pixels, channels = norm.matrices(x)
-    activation = arguments_for(norm.ending)
+    activation = arguments_for(norm.epilogue)
     reducing = tiles.sweep(samples, pixels, channels, tiles.REDUCING)
     sums = table.new_empty((samples, reducing.splits, 2, channels))
     inner = None if y is None else torch.empty_like(grad)

@@ -37,7 +37,7 @@ from autolayout.implementations.cuda.kernels.groups import (
 )
 from autolayout.implementations.cuda.kernels.launch import kernel
 from autolayout.implementations.cuda.kernels.tiles import locate, read, tile_at
-from autolayout.implementations.norm_chains import Ending
+from autolayout.implementations.patterns.norm import Epilogue
 
 Running = tuple[torch.Tensor | None, torch.Tensor | None]  # BatchNorm's running mean and variance
 
@@ -57,7 +57,7 @@ class Norm:
 
     width: int
     eps: float
-    ending: Ending
+    epilogue: Epilogue
     dtype: torch.dtype
     pools_batch: bool = False
     momentum: float = 0.0
@@ -213,5 +213,5 @@ def forward(
 
     y = torch.empty_like(x, dtype=norm.dtype)
     streaming = tiles.sweep(samples, pixels, channels, tiles.STREAMING)
-    norm_apply.launch(streaming.programs, x, residual, table, y, *arguments_for(norm.ending), *streaming.arguments)
+    norm_apply.launch(streaming.programs, x, residual, table, y, *arguments_for(norm.epilogue), *streaming.arguments)
     return y, table

@@ -1,0 +1,239 @@
+"""Read from a code object what each of its instructions loads, for CPython 3.10 to 3.13.
+
+Instructions are classed by the tables in ``dis`` wherever possible, so one that a later Python adds is taken for a load
+of an attribute rather than passed over.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import CodeType
+
+from autolayout.guards.sources import (
+    ATTRIBUTE,
+    CELL,
+    CODE,
+    COMPARES_IDENTITY,
+    COMPARES_OBJECTS,
+    EVERY_CLASS,
+    FEATURE,
+    GLOBAL,
+    IMPORT,
+    ITEM,
+    MAKES_TEXT,
+    WHOLE,
+    Read,
+    Source,
+    digest,
+)
+
+_Instructions = Sequence[dis.Instruction]
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_CELL_USES = ("LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_PADDING = ("EXTENDED_ARG", "NOP", "PUSH_NULL", "PRECALL")
+# Through these, code gets at attributes whose names are data.
+_REFLECTIVE = frozenset({"__dict__", "__getattribute__", "__getattr__", "__setattr__", "__delattr__"})
+_READS_EVERYTHING = frozenset({"attrgetter", "methodcaller", "__getstate__"})
+_TEXT_MAKERS = frozenset({"str", "repr", "ascii", "format", "format_map", "__str__", "__repr__"})
+EVERYTHING = Read(WHOLE, EVERY_CLASS)
+
+
+@dataclass(frozen=True)
+class Load:
+    """What one instruction does that capture has to know."""
+
+    reads: tuple[Read, ...] = ()
+    writes: bool = False  # it stores into something other than a local variable
+    global_name: str = ""
+    called: bool = False  # the global is called, and not used as a value
+    attribute: str = ""  # the attribute that is next loaded from the global
+    key_variables: tuple[str, ...] = ()  # local variables whose values may be used as attribute names
+    whole_variable: str = ""  # a local variable whose ``__dict__`` is taken
+
+
+def _is_subscript(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "BINARY_SUBSCR" or (instruction.opname, instruction.argrepr) == ("BINARY_OP", "[]")
+
+
+def _chain_from(start: tuple[str, str], following: _Instructions) -> Source:
+    chain, position = [start], 0
+    while position + 1 < len(following):
+        instruction = following[position]
+        if instruction.opname in _ATTRIBUTE_LOADS:
+            chain.append((ATTRIBUTE, instruction.argval))
+            position += 1
+        elif (
+            instruction.opname in _CONSTANT_LOADS
+            and type(instruction.argval) in (str, int)
+            and _is_subscript(following[position + 1])
+        ):
+            chain.append((ITEM, instruction.argval))
+            position += 2
+        else:
+            break
+    return tuple(chain)
+
+
+def _import_chains(instructions: _Instructions, index: int) -> list[Source]:
+    """Return what an IMPORT_NAME binds. The two constants before it are its level and the names after ``import``."""
+    name, level, members = (instructions[index - back].argval for back in (0, 2, 1))
+    if not members:
+        return [((IMPORT, name),), ((IMPORT, name.partition(".")[0]),)]
+    return [((IMPORT, "." * level + name), (ATTRIBUTE, member)) for member in members]
+
+
+def _is_called(instructions: _Instructions, index: int) -> bool:
+    """Return whether the value that a LOAD_GLOBAL pushes is the function of a call, or of a ``map``."""
+    if instructions[index + 1].opname in _ATTRIBUTE_LOADS or instructions[index].opname != "LOAD_GLOBAL":
+        return False
+    if (instructions[index - 1].opname, instructions[index - 1].argval) == ("LOAD_GLOBAL", "map"):
+        return True
+    if sys.version_info >= (3, 11):
+        return bool((instructions[index].arg or 0) & 1)
+    above = 0
+    for instruction in instructions[index + 1 :]:
+        if instruction.opname == "CALL_FUNCTION" and instruction.arg == above:
+            return True
+        above += dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        if above <= 0:
+            break
+    return False
+
+
+def _variables(instruction: dis.Instruction) -> tuple[str, ...]:
+    """Return the local variables that an instruction pushes. Since 3.13 that can be two."""
+    if "LOAD_FAST" not in instruction.opname and instruction.opname != "LOAD_DEREF":
+        return ()
+    return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+
+
+def _key_operands(instructions: _Instructions, index: int) -> _Instructions | None:
+    """Return the constants and variables among which a reflective load finds its key, or None if it is computed."""
+    following = instructions[index + 1 :]
+    if following[0].opname == "CONTAINS_OP":  # key in self.__dict__
+        operands = instructions[max(index - 2, 0) : index]
+        plain = all(_variables(operand) or operand.opname in _CONSTANT_LOADS for operand in operands)
+        return operands if plain else None
+    is_dict = instructions[index].argval == "__dict__"
+    if is_dict and following[0].opname in _ATTRIBUTE_LOADS and following[0].argval in ("get", "pop", "setdefault"):
+        following, is_dict = following[1:], False
+    for count, instruction in enumerate(following):
+        if not (_variables(instruction) or instruction.opname in _CONSTANT_LOADS):
+            if is_dict:
+                uses_key = count == 1 and (_is_subscript(instruction) or instruction.opname.endswith("_SUBSCR"))
+            else:
+                uses_key = count > 0 and instruction.opname in ("CALL", "CALL_METHOD", "CALL_FUNCTION")
+            return following[:count] if uses_key else None
+    return None
+
+
+def _attribute_load(instructions: _Instructions, index: int) -> Load:
+    instruction = instructions[index]
+    name = instruction.argval
+    reads = [Read(ATTRIBUTE, name)]
+    if name in _READS_EVERYTHING:
+        reads.append(EVERYTHING)
+    if name in _TEXT_MAKERS:
+        reads.append(Read(FEATURE, MAKES_TEXT))
+    if name not in _REFLECTIVE:
+        return Load(tuple(reads), instruction.opname.startswith(("STORE", "DELETE")))
+    owner = _variables(instructions[index - 1])[-1:] if name == "__dict__" else ()
+    operands = _key_operands(instructions, index)
+    if operands is None:
+        return Load((), True, whole_variable=owner[0]) if owner else Load((EVERYTHING,), True)
+    constants = [operand.argval for operand in operands if operand.opname in _CONSTANT_LOADS]
+    reads = [Read(ATTRIBUTE, constant) for constant in constants if type(constant) is str]
+    variables = tuple(variable for operand in operands for variable in _variables(operand))
+    return Load(tuple(reads), name in ("__dict__", "__setattr__", "__delattr__"), key_variables=variables)
+
+
+def _load(instructions: _Instructions, index: int, code: str) -> Load | None:
+    instruction = instructions[index]
+    name, value = instruction.opname, instruction.argval
+    writes = name.startswith(("STORE", "DELETE"))
+    following = () if writes else instructions[index + 1 : index + 40]
+    if name == "IMPORT_NAME":
+        return Load(tuple(Read(CODE, code, chain) for chain in _import_chains(instructions, index)))
+    if name in _CELL_USES:
+        return Load((Read(CODE, code, _chain_from((CELL, value), following)),), writes)
+    if instruction.opcode in dis.hasname and name.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
+        chain = _chain_from((GLOBAL, value), following)
+        reads = [Read(CODE, code, chain)]
+        if value in _READS_EVERYTHING:
+            reads.append(EVERYTHING)
+        if value in _TEXT_MAKERS:
+            reads.append(Read(FEATURE, MAKES_TEXT))
+        if value == "id":
+            reads.append(Read(FEATURE, COMPARES_IDENTITY))
+        if writes:
+            return Load(tuple(reads), writes=True)
+        attribute = chain[1][1] if chain[1:] and chain[1][0] == ATTRIBUTE else ""
+        return Load(tuple(reads), False, value, _is_called(instructions, index), attribute)
+    if instruction.opcode in dis.hasname:
+        return _attribute_load(instructions, index)
+    if name == "IS_OP" and instructions[index - 1].opname not in _CONSTANT_LOADS:
+        return Load((Read(FEATURE, COMPARES_IDENTITY),))
+    if name in ("COMPARE_OP", "CONTAINS_OP") and instructions[index - 1].opname not in _CONSTANT_LOADS:
+        return Load((Read(FEATURE, COMPARES_OBJECTS),))
+    if name.startswith("FORMAT_") or (name in _CONSTANT_LOADS and type(value) is str and "%" in value):
+        return Load((Read(FEATURE, MAKES_TEXT),))
+    if name == "MATCH_CLASS":
+        return Load((EVERYTHING,))
+    return Load(writes=True) if writes and "FAST" not in name else None
+
+
+@functools.lru_cache(maxsize=4096)
+def loads(code: CodeType) -> dict[int, Load]:
+    """Return the Load of each instruction that has one, by the offset at which a trace function sees it."""
+    instructions, starts, start = [], [], None
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "EXTENDED_ARG":  # before 3.12, the event comes at the prefix
+            start = instruction.offset if start is None else start
+            continue
+        if instruction.opname not in _PADDING:
+            instructions.append(instruction)
+            starts.append(instruction.offset if start is None else start)
+        start = None
+    table = {}
+    for index, instruction in enumerate(instructions):
+        if (load := _load(instructions, index, digest(code))) is not None:
+            table[instruction.offset] = table[starts[index]] = load
+    return table
+
+
+def _is_except_clause(handler: _Instructions) -> bool:
+    """Tell the start of an ``except`` clause from that of a ``finally`` clause or of a ``with`` block's exit."""
+    if sys.version_info < (3, 11):
+        return handler[0].opname in ("DUP_TOP", "POP_TOP")
+    if handler[0].opname != "PUSH_EXC_INFO":
+        return False
+    test = next(item for item in handler[1:] if not item.opname.startswith(("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG")))
+    return handler[1].opname == "POP_TOP" or test.opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH")
+
+
+@functools.lru_cache(maxsize=4096)
+def caught_offsets(code: CodeType) -> frozenset[int]:
+    """Return the offsets of the instructions whose exceptions an ``except`` clause of the same function may catch."""
+    bytecode = dis.Bytecode(code)
+    entries = getattr(bytecode, "exception_entries", None)
+    if entries == []:
+        return frozenset()
+    instructions = list(bytecode)
+    if entries is None:
+        ranges = [(item.offset, item.argval, item.argval) for item in instructions if item.opname == "SETUP_FINALLY"]
+    else:
+        ranges = [(entry.start, entry.end, entry.target) for entry in entries]
+    position = {instruction.offset: index for index, instruction in enumerate(instructions)}
+
+    def catches(target: int, depth: int = 0) -> bool:
+        if _is_except_clause(instructions[position[target] :]):
+            return True
+        outer = [onward for start, end, onward in ranges if start <= target < end and onward != target]
+        return depth < len(ranges) and any(catches(onward, depth + 1) for onward in outer)
+
+    return frozenset(offset for start, end, target in ranges if catches(target) for offset in range(start, end, 2))

@@ -1,0 +1,111 @@
+"""Decide whether the Python state that a call read can be guarded, and describe it if so."""
+
+from __future__ import annotations
+
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+from autolayout.capture.frames import Frame, GraphBreak, source_of
+from autolayout.capture.program import SourceLine
+from autolayout.capture.python.mutation_tracker import MutationTracker
+from autolayout.core.modules import Replacement
+from autolayout.guards.object_info import class_name
+from autolayout.guards.snapshot import Walk, path_of
+from autolayout.guards.sources import ATTRIBUTE, CODE, COMPARES_OBJECTS, MAKES_TEXT, Read, Reads
+from autolayout.guards.state_guard import AssumedState, versions, walk_from
+
+
+class Unguardable(Exception):
+    """A call reads or writes Python state that no guard could cover."""
+
+    def __init__(self, graph_break: GraphBreak, culprit: object) -> None:
+        super().__init__(graph_break.reason)
+        self.graph_break = graph_break
+        self.culprit = culprit  # the same for a call and for a caller that fails only because of it
+
+
+def _is_about(read: Read, step: str) -> bool:
+    if read.kind == ATTRIBUTE:
+        return step == f".{read.key}"
+    return bool(read.chain) and step.split(" ")[-1].replace("[", ".").split(".")[0] == read.chain[0][1]
+
+
+def _source(frame: Frame, steps: list[str]) -> SourceLine | None:
+    """Return the line of the user's code that loaded the last of these steps."""
+    places = [(read, code, line) for read, (code, line, library) in frame.reads.items() if not library]
+    for step in reversed(steps):
+        for read, code, line in places:
+            if _is_about(read, step):
+                return source_of(code, line)
+    return None
+
+
+def _check_objects(frame: Frame, walk: Walk, reads: Reads, mutations: MutationTracker) -> None:
+    change = mutations.change_in(walk, reads.names, frame.entered, frame.left)
+    if change is not None:
+        steps = [*walk.steps_to(change.index), change.step]
+        reason = f"changes {path_of(steps)}"
+        if not change.by_the_call:
+            reason = f"reads {path_of(steps)}, which changes while the model runs"
+        suggestion = "Return the value, pass it as an argument, or keep it in a buffer that is updated in place."
+        graph_break = GraphBreak(reason, _source(frame, steps), suggestion=suggestion)
+        raise Unguardable(graph_break, (id(walk.objects[change.index]), change.step))
+    for index, view in enumerate(walk.views):
+        if view.problem is not None:
+            steps = walk.steps_to(index)
+            reason = f"uses {path_of(steps)}, {view.problem}, whose state cannot be watched"
+            graph_break = GraphBreak(
+                reason, _source(frame, steps), suggestion="Use it outside forward, and pass the result."
+            )
+            raise Unguardable(graph_break, id(walk.objects[index]))
+
+
+def _check_code(frame: Frame, walk: Walk) -> None:
+    """Require a way to every function that ran. Otherwise the code read something that the walk did not find."""
+    unreached = frame.followed - {code for view in walk.views for code in view.codes}
+    for read, (code, _, _) in frame.reads.items():
+        if read.kind == CODE and read.key in unreached:
+            reason = (
+                f"runs {getattr(code, 'co_qualname', code.co_name)}, which it found in a way that cannot be watched"
+            )
+            raise Unguardable(GraphBreak(reason, source_of(code)), read.key)
+
+
+def _namespaces_read_whole(walk: Walk, reads: Reads) -> set[str]:
+    """Return the classes of the SimpleNamespaces that the call may have turned into text, or compared with another.
+
+    Compiled code does both. It reads every attribute, and no instruction shows that.
+    """
+    kinds = [type(value) for value in walk.objects if issubclass(type(value), SimpleNamespace)]
+    has_another = len(kinds) > 1 or any(value is SimpleNamespace for value in walk.objects)
+    if MAKES_TEXT in reads.features or (COMPARES_OBJECTS in reads.features and has_another):
+        return set(map(class_name, kinds))
+    return set()
+
+
+def _users_names(frame: Frame) -> frozenset[str]:
+    codes: set[CodeType] = {code for code, _, library in frame.reads.values() if not library}
+    computed = [read.key for read, (_, _, library) in frame.reads.items() if read.kind == ATTRIBUTE and not library]
+    return frozenset(computed).union(*(code.co_names for code in codes))
+
+
+def assumed_state(frame: Frame, mutations: MutationTracker) -> AssumedState:
+    """Describe the state that a finished call depends on.
+
+    Raises:
+        Unguardable: If the call changed some of that state, or if some of it cannot be watched.
+    """
+    reads = Reads()
+    for read in frame.reads:
+        reads.add(read)
+    entry: Any = vars(frame.module).get(frame.method)
+    own = entry.own_forward if isinstance(entry, Replacement) else entry
+    hidden = frame.method if own is None else ""
+    outside = {name: value for value, name in frame.outside.items()}
+    walk, _ = walk_from(frame.module, reads, outside, hidden)
+    while more := _namespaces_read_whole(walk, reads) - reads.whole:
+        reads.whole |= more
+        walk, _ = walk_from(frame.module, reads, outside, hidden)
+    _check_objects(frame, walk, reads, mutations)
+    _check_code(frame, walk)
+    return AssumedState(reads, walk.nodes, outside, hidden, _users_names(frame), versions())

@@ -1,0 +1,216 @@
+"""How to look into any Python object, and which ones are never copied."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import enum
+import functools
+import inspect
+import io
+import multiprocessing.process
+import os
+import sys
+import threading
+import types
+import warnings
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from autolayout import private
+from autolayout.core.modules import ATTACHMENT, Replacement
+
+T = TypeVar("T")
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice, type(...), object})
+CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict)
+EMPTY = object()  # the contents of a cell that has none
+
+_BOUND_TO_ORIGINAL = (private.REPLICATE, private.COMPILED_CALL)
+_TORCH_SERVICES = ("torch._", "torch.fx.", "torch.export.", "torch.utils._", "torch.utils.data.", "torch.distributed.")
+
+# Their objects connect the model to the rest of the program, or describe code. A copy would be cut off from it.
+_SERVICES = ("threading.", "_thread.", "multiprocessing.", "concurrent.", "asyncio.", "logging.", "socket.", "sympy.")
+_DEFINITIONS = (type, types.ModuleType, types.CodeType, enum.Enum)
+_WORKERS = (threading.Thread, concurrent.futures.Executor, multiprocessing.process.BaseProcess)
+_ALLOCATORS = (OrderedDict, defaultdict, dict, list, deque, set, types.SimpleNamespace, threading.local, object)
+
+
+def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.lru_cache(maxsize=1024)(function)
+
+
+class CannotCopy(RuntimeError):
+    """A throwaway copy of a model tried to take from an iterator of which there is only one."""
+
+
+class Withheld:
+    """Stands in for an iterator that cannot be copied, so that the original is not used up."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+    def __iter__(self) -> Withheld:
+        return self
+
+    def __next__(self) -> Any:
+        raise CannotCopy(f"the model takes values from a {self.kind}, which cannot be copied and must not be used up")
+
+
+def own_state(module: nn.Module) -> dict[str, Any]:
+    """Return a module's ``__dict__`` as it would be if autolayout had never touched it."""
+    state = {}
+    for key, value in vars(module).items():
+        # Under any other name than a method's, it was saved by code that wraps that method, and is still needed.
+        if issubclass(type(value), Replacement) and (hasattr(type(module), key) or not callable(value)):
+            while isinstance(value, Replacement):
+                value = value.own_forward
+            if value is None:
+                continue
+        if key not in _BOUND_TO_ORIGINAL and not key.startswith(ATTACHMENT):
+            state[key] = value
+    return state
+
+
+@_per_class
+def is_service(kind: type) -> bool:
+    """Return whether a class's instances belong to the program around a model, so that every copy shares them."""
+    if issubclass(kind, (torch.Tensor, nn.Module, torch.Generator, threading.local)):
+        return False
+    if issubclass(kind, _DEFINITIONS) or kind.__module__ == "typing":
+        return True
+    if hasattr(kind, "__next__"):
+        return False
+    if hasattr(kind, "__del__"):
+        return True  # a copy's finalizer would close what the original still uses
+    return any(f"{base.__module__}.".startswith(_SERVICES + _TORCH_SERVICES) for base in kind.__mro__)
+
+
+def has_worker(state: dict[str, Any]) -> bool:
+    """Return whether an object's attributes include a thread or a process, which would not serve a copy."""
+    return any(issubclass(type(item), _WORKERS) for item in state.values())
+
+
+def is_importable(function: types.FunctionType) -> bool:
+    """Return whether a function is found under its own name in its Python module."""
+    home = getattr(sys.modules.get(function.__module__), "__dict__", {})
+    return home.get(function.__name__) is function
+
+
+@_per_class
+def allocator(kind: type) -> Any:
+    """Return the built-in base that makes an empty instance of a class, or None if C code keeps state of its own."""
+    heap, immutable, sealed = 1 << 9, 1 << 8, 1 << 7  # type flags; a class statement sets only the first
+    for base in kind.__mro__:
+        in_c = base.__flags__ & (heap | immutable | sealed) != heap
+        in_c = in_c or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        if in_c and base not in _ALLOCATORS:
+            return None
+    return next(base for base in _ALLOCATORS if issubclass(kind, base))
+
+
+@_per_class
+def _slots(kind: type) -> dict[str, Any]:
+    declared = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return {name: slot for names in declared for name, slot in names.items() if inspect.ismemberdescriptor(slot)}
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """Return an object's ``__dict__`` and ``__slots__``, without running its ``__getattr__``."""
+    kind = type(value)
+    if issubclass(kind, nn.Module):
+        found = own_state(value)  # type: ignore[arg-type]
+    elif issubclass(kind, threading.local):
+        found = dict(vars(value))
+    else:
+        found = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    for name, slot in _slots(kind).items():
+        try:
+            found[name] = slot.__get__(value)
+        except AttributeError:
+            continue
+    return found
+
+
+def set_attributes(value: object, state: dict[str, Any]) -> None:
+    """Store what ``attributes`` returns, without running the object's ``__setattr__``."""
+    slots = _slots(type(value))
+    for name, item in state.items():
+        if name in slots:
+            slots[name].__set__(value, item)
+        elif isinstance(value, threading.local):
+            vars(value)[name] = item
+        else:
+            object.__getattribute__(value, "__dict__")[name] = item
+
+
+def items(value: Any) -> list[tuple[Any, Any]]:
+    """Return the keys and items of a built-in container or of a subclass of one. Anything else has none."""
+    kind = type(value)
+    if issubclass(kind, OrderedDict):
+        return list(OrderedDict.items(value))
+    if issubclass(kind, dict):
+        return list(dict.items(value))
+    for base in (list, tuple, deque, set, frozenset):
+        if issubclass(kind, base):
+            return list(enumerate(base.__iter__(value)))
+    return []
+
+
+def contents(cell: types.CellType) -> Any:
+    """Return what a closure's cell holds, or EMPTY."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return EMPTY
+
+
+def recipe(value: Any) -> Any:
+    """Return what an object tells pickle about how to rebuild it. Raises whatever it raises if it cannot be pickled."""
+    if type(value).__module__ != "itertools":
+        return value.__reduce_ex__(4)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 and 3.13 announce its removal
+        return value.__reduce_ex__(4)
+
+
+def restarted(generator: Any, copy: Callable[[Any], Any]) -> Iterator[Any]:
+    """Return a new generator of the same function, on copies of its arguments as they are now.
+
+    A running frame cannot be copied. For a throwaway copy of a model it is enough that the values are of the same kind,
+    and the same in every copy.
+    """
+    frame, code = generator.gi_frame, generator.gi_code
+    if frame is None:
+        return iter(())
+    local = frame.f_locals
+    count, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+    starred = code.co_varnames[named : named + bool(code.co_flags & inspect.CO_VARARGS)]
+    double = code.co_varnames[named + len(starred) :][: bool(code.co_flags & inspect.CO_VARKEYWORDS)]
+    if not local.keys() >= {*code.co_varnames[:named], *starred, *double, *code.co_freevars}:
+        return Withheld("generator")
+    args = [local[name] for name in code.co_varnames[:count]] + [item for name in starred for item in local[name]]
+    kwargs = {name: local[name] for name in code.co_varnames[count:named]}
+    kwargs.update(pair for name in double for pair in local[name].items())
+    cells = tuple(types.CellType(copy(local[name])) for name in code.co_freevars)
+    return types.FunctionType(code, frame.f_globals, closure=cells)(*copy(args), **copy(kwargs))
+
+
+def reopened(file: Any) -> Any:
+    """Return a stand-in for an open file: it discards what is written, or reads the same file from the same place."""
+    if file.closed or file in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        return file
+    text = isinstance(file, io.TextIOBase)
+    if file.writable():
+        return io.StringIO() if text else io.BytesIO()
+    name = getattr(file, "name", None)
+    plain = type(file) in (io.TextIOWrapper, io.BufferedReader, io.FileIO)
+    if not (plain and isinstance(name, str) and os.path.isfile(name)):
+        return Withheld("stream")
+    twin = open(name, encoding=file.encoding) if text else open(name, "rb")  # noqa: SIM115 (the copy owns it)
+    with contextlib.suppress(OSError):  # a text file that is being iterated does not tell, so it starts again
+        twin.seek(file.tell())
+    return twin

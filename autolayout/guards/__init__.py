@@ -1,0 +1,1 @@
+"""The guard on Python state: is all that a traced call read still as it was?"""

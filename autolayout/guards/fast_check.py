@@ -1,0 +1,207 @@
+"""Remember where state was read from, and tell in a few passes of C code that none of it was touched."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import operator
+import sys
+from collections.abc import Callable, Sequence, Set
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from autolayout import private
+
+_COMPARED_BY_VALUE = (int, float, str, bytes, torch.dtype, torch.device)
+
+
+def _identities(table: dict) -> list[int]:
+    return [*map(id, dict.keys(table)), *map(id, dict.values(table))]
+
+
+# A value that differs after any write to the dict.
+version_of: Callable[[dict], object] = private.dict_version or _identities
+
+
+def _same_items(now: Sequence[Any], then: Sequence[Any]) -> bool:
+    if len(now) != len(then):
+        return False
+    return all(
+        a is b or (type(a) is type(b) and type(a) in _COMPARED_BY_VALUE and a == b)
+        for a, b in zip(now, then, strict=True)
+    )
+
+
+def _entries(table: dict, keys: Set[Any]) -> dict:
+    return {key: dict.get(table, key) for key in dict.keys(table) & keys}
+
+
+class FastCheck:
+    """The mutable places that a description was read from, each with what it held at that moment.
+
+    ``holds()`` may say no although nothing of importance changed. It never says yes after a change.
+    """
+
+    def __init__(self) -> None:
+        self.tables: list[dict] = []
+        self.versions: list[object] = []
+        self.tensors: list[torch.Tensor] = []
+        self._positions: dict[int, int] = {}
+        self._keys: list[Set[Any] | None] = []
+        self._copies: list[dict] = []  # these also keep ids from being reused
+        self._empties: list[Any] = []
+        self._objects: list[Any] = []
+        self._types: list[type] = []
+        self._sequences: list[Any] = []
+        self._lengths: list[int] = []
+        self._items: list[Any] = []
+        self._owners: list[Any] = []
+        self._names: list[str] = []
+        self._values: list[Any] = []
+        self._probes: list[tuple[Callable[[], Sequence[Any]], Sequence[Any]]] = []
+        self._tensors_unchanged: Callable[[], bool] | None = None
+        self._read_stamp: Callable[[], object] = object
+        self._stamp: object = None  # of the tables and the classes, when they were last found to hold
+
+    def table(self, table: dict, keys: Set[Any] | None = None) -> None:
+        """Watch a dict: all of it, or only the entries under ``keys``, whether they exist or not."""
+        position = self._positions.setdefault(id(table), len(self.tables))
+        if position == len(self.tables):
+            self.tables.append(table)
+            self.versions.append(version_of(table))
+            self._keys.append(keys)
+            whole = keys is None or private.dict_version is None
+            self._copies.append(dict(dict.items(table)) if whole else _entries(table, keys or set()))
+        elif (known := self._keys[position]) is not None:
+            self._keys[position] = None if keys is None else known | keys
+            self._copies[position] = _entries(table, keys or set()) | self._copies[position]
+
+    def table_or_empty(self, table: dict) -> None:
+        """Watch all of a dict. An empty one, as most of a module's are, is cheaper to check by its truth value."""
+        if table:
+            self.table(table)
+        else:
+            self._empties.append(table)
+
+    def type_of(self, value: Any) -> None:
+        """Watch an object's class."""
+        self._objects.append(value)
+        self._types.append(type(value))
+
+    def sequence(self, sequence: Any) -> None:
+        """Watch the items of a built-in container, whose iteration runs no Python code."""
+        items = list(sequence)
+        self._sequences.append(sequence)
+        self._lengths.append(len(items))
+        self._items += items
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        """Watch an attribute that C code stores, and return it."""
+        value = getattr(owner, name)
+        self._owners.append(owner)
+        self._names.append(name)
+        self._values.append(value)
+        return value
+
+    def probe(self, read: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        """Watch the values that a function returns on the calling thread, and return them."""
+        values = read()
+        self._probes.append((read, values))
+        return values
+
+    def has_more_than_tables(self) -> bool:
+        """Return whether any data, as opposed to code and classes, can change while every dict stays as it is."""
+        return bool(self._sequences or self._probes or self._empties or "cell_contents" in self._names)
+
+    def close(self) -> None:
+        """Note the tensors' metadata. Call it once, before ``holds``."""
+        self._tensors_unchanged = private.metadata_check(self.tensors)
+        self._read_stamp = stamp_reader([*self.tables, *self._empties], self._objects)
+
+    def holds(self) -> bool:
+        """Return whether every watched place holds what it did."""
+        assert self._tensors_unchanged is not None
+        stamp = self._read_stamp()  # first, so that a write during the comparison shows at the next call
+        if stamp != self._stamp:
+            if not self._tables_and_classes_hold():
+                return False
+            self._stamp = stamp
+        try:
+            return (
+                all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
+                and list(map(len, self._sequences)) == self._lengths
+                and all(map(operator.is_, chain.from_iterable(self._sequences), self._items))
+                and all(_same_items(read(), values) for read, values in self._probes)
+                and self._tensors_unchanged()
+            )
+        except (ValueError, RuntimeError):  # a cell was emptied, or another thread resized a container just now
+            return False
+
+    def _tables_and_classes_hold(self) -> bool:
+        versions = list(map(version_of, self.tables))
+        if versions != self.versions and not self._forgive(versions):
+            return False
+        return not any(self._empties) and list(map(type, self._objects)) == self._types
+
+    def _forgive(self, versions: list[object]) -> bool:
+        """Accept the new versions if only entries that nobody read were written, as a script's globals always are."""
+        known = self.versions
+        for position in [index for index, differs in enumerate(map(operator.ne, versions, known)) if differs]:
+            keys, then = self._keys[position], self._copies[position]
+            if keys is None or private.dict_version is None:
+                return False
+            now = _entries(self.tables[position], keys)
+            if now.keys() != then.keys() or any(now[key] is not then[key] for key in now):
+                return False
+        self.versions = versions
+        return True
+
+
+_WORD = 8  # bytes
+_CLASS_OFFSET, _VERSION_OFFSET = 8, 24  # of ob_type in PyObject, and of ma_version_tag in PyDictObject
+
+
+def _reader(tables: Sequence[dict], objects: Sequence[object]) -> Callable[[], bytes]:
+    kept = (*tables, *objects)
+    addresses = [id(table) + _VERSION_OFFSET for table in tables] + [id(value) + _CLASS_OFFSET for value in objects]
+    start = min(addresses)
+    positions = (np.sort(addresses) - start) // _WORD
+    # Only the words at ``positions`` may be read: the rest of this span need not even be mapped. So the array is kept
+    # in a closure, where nothing will print or copy it.
+    span = np.ctypeslib.as_array((ctypes.c_uint64 * (int(positions[-1]) + 1)).from_address(start))
+
+    def read(kept: object = kept) -> bytes:  # the default keeps the objects alive
+        return span.take(positions).tobytes()
+
+    return read
+
+
+@functools.cache
+def is_supported() -> bool:
+    """Return whether this Python lays out its objects as expected, and changes a dict's number with each write."""
+    if sys.implementation.name != "cpython" or sys.version_info >= (3, 13) or object.__basicsize__ != 2 * _WORD:
+        return False
+    table = {"key": 0}
+    read = _reader([table], [])
+    before = read()
+    table["key"] = 1
+    return read() != before and _reader([], [table])() == id(dict).to_bytes(_WORD, sys.byteorder)
+
+
+def stamp_reader(tables: Sequence[dict], objects: Sequence[object] = ()) -> Callable[[], object]:
+    """Return a function whose result, a stamp, equals an earlier one only if nothing has changed in between.
+
+    Where stamps cannot be read, no result equals another.
+
+    Args:
+        tables: The dicts whose writes count.
+        objects: The objects whose class counts. The caller keeps their present classes alive.
+    """
+    if not (tables or objects):
+        return bytes
+    if is_supported() and all(issubclass(type(table), dict) for table in tables):
+        return _reader(tables, objects)
+    return object

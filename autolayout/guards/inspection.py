@@ -1,0 +1,178 @@
+"""Look inside one object without running any of its code: what it is, and which other objects it leads to."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+import types
+from typing import Any
+
+import torch
+from torch import nn
+
+from autolayout import private
+from autolayout.core.layout import order_of
+from autolayout.core.modules import Replacement, added_class, base_class
+from autolayout.errors import swallowed
+from autolayout.guards import purity
+from autolayout.guards.fast_check import FastCheck
+from autolayout.guards.inspection_rules import RULES, STATELESS
+from autolayout.guards.object_info import ObjectInfo, class_name, is_python_class, is_special, namespace_of
+from autolayout.guards.sources import ASKS_TENSORS, CALLS_ITSELF, EVERY_CLASS, MISSING, Reads
+
+logger = logging.getLogger(__name__)
+
+ORDER = ".dim_order()"  # the step to a tensor's dimension order
+
+_TENSOR_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+class Inspector:
+    """Makes Views for code with the given Reads, and leaves a FastCheck of where it looked.
+
+    Args:
+        reads: What the code loaded.
+        root: The module that a graph belongs to. Its hooks run outside the graph, so they do not matter.
+        hidden: An attribute of ``root`` to pass over: the entry point, which other tools wrap.
+    """
+
+    def __init__(self, reads: Reads, root: nn.Module | None = None, hidden: str = "") -> None:
+        self.reads, self.root, self.hidden = reads, root, hidden
+        self.fast_check = FastCheck()
+        self.registries: set[int] = set()  # the ids of the dicts that are globals of installed packages
+        self._module_keys = reads.names | {*_TENSOR_TABLES, *private.MODULE_HOOKS, "_compiled_call_impl"}
+        self._layouts: dict[int, tuple[type, type, dict[str, Any]]] = {}
+
+    def view(self, value: Any) -> ObjectInfo:
+        """Return the View of any object that is not an atom."""
+        try:
+            return self._view(value)
+        except Exception as error:  # a class can make even a look at its instances fail
+            label = f"a {type(value).__name__}"
+            swallowed(logger, error, f"looking at {label}")
+            return ObjectInfo(label, problem=label)
+
+    def _view(self, value: Any) -> ObjectInfo:
+        kind = type(value)
+        if value is os.environ:
+            return self._environment()
+        if value is sys.modules:
+            return ObjectInfo("sys.modules", problem="the table of all Python modules")
+        if issubclass(kind, torch.Tensor):
+            return self._tensor(value)
+        if private.is_custom_operator(value):
+            return ObjectInfo(str(value))
+        if purity.is_pure_numpy(value):
+            return ObjectInfo(f"numpy.{value.__name__}")
+        _, compiled, slots = self._layout(kind)
+        owner = base_class(value) if issubclass(kind, nn.Module) else kind
+        view = ObjectInfo(f"a {class_name(owner)}")
+        rule = next((RULES[base] for base in compiled.__mro__ if base in RULES), None)
+        if rule is not None:
+            rule(self, value, view)
+        elif compiled is not object and compiled not in STATELESS:
+            view.problem = view.label
+        if view.problem is None and not issubclass(kind, (type, types.FunctionType)):
+            self._attributes(value, view, slots)
+        if view.problem is None and is_python_class(owner):
+            self.fast_check.type_of(value)
+            view.parts[class_name(owner)] = owner
+        view.unique |= kind is object
+        return view
+
+    def _layout(self, kind: type) -> tuple[type, type, dict[str, Any]]:
+        """Return a class, its first compiled base that stores anything, and the descriptors of its slots."""
+        if id(kind) not in self._layouts:
+            written = [base for base in kind.__mro__ if is_python_class(base)]
+            compiled = [base for base in kind.__mro__ if base not in written]
+            storing = next((base for base in compiled if base.__basicsize__ > object.__basicsize__), object)
+            members = [item for base in written if "__slots__" in vars(base) for item in vars(base).items()]
+            slots = {name: item for name, item in members if type(item) is types.MemberDescriptorType}
+            self._layouts[id(kind)] = kind, storing, slots
+        return self._layouts[id(kind)]
+
+    def is_whole(self, kind: type) -> bool:
+        """Return whether the code read every attribute of this class's instances."""
+        return EVERY_CLASS in self.reads.whole or class_name(kind) in self.reads.whole
+
+    def _attributes(self, value: Any, view: ObjectInfo, slots: dict[str, Any]) -> None:
+        kind = type(value)
+        if issubclass(kind, threading.local):
+            return
+        if not issubclass(kind, types.ModuleType):
+            view.whole = self.is_whole(kind)
+        if slots:
+            values = self.fast_check.probe(lambda: [_slot(value, slot) for slot in slots.values()])
+            view.named |= {name: item for name, item in zip(slots, values, strict=True) if item is not MISSING}
+        if not kind.__dictoffset__:
+            return
+        state = object.__getattribute__(value, "__dict__")
+        if issubclass(kind, nn.Module) and "_modules" in state:
+            self._module(value, state, view)
+            return
+        self.fast_check.table(state, None if view.whole else self.reads.names)
+        if kind.__getattribute__ is object.__getattribute__:
+            self.fast_check.attribute(value, "__dict__")
+        view.named |= dict.items(state)
+
+    def _module(self, module: nn.Module, state: dict[str, Any], view: ObjectInfo) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            view.problem = "a TorchScript module"
+            return
+        fast_check, outermost = self.fast_check, module is self.root and CALLS_ITSELF not in self.reads.features
+        fast_check.table(state, None if view.whole else self._module_keys)
+        hooks = [] if outermost else [state[name] for name in private.MODULE_HOOKS]
+        tables = [state[name] for name in _TENSOR_TABLES]
+        for table in (*tables, *hooks):
+            fast_check.table_or_empty(table)
+        view.unique = view.is_module = True
+        view.parts |= {f".{name}": item for table in tables for name, item in dict.items(table)}
+        if count := sum(map(len, hooks)):
+            view.label += f" with {count} hook{'s' * (count > 1)}"
+        if not outermost and state.get("_compiled_call_impl") is not None:
+            view.label += ", compiled"
+        for name, item in list(state.items()):
+            if name in _TENSOR_TABLES or name == "_call_impl" or (name == self.hidden and module is self.root):
+                continue
+            while issubclass(type(item), Replacement):
+                item = MISSING if item.own_forward is None else item.own_forward
+            if item is not MISSING:
+                view.named[name] = item
+        if (added := added_class(module)) is not None:  # where ``type(fast).gain = 2`` lands
+            fast_check.table(namespace_of(added))
+            for name in sorted(vars(added).keys() & self.reads.names):
+                if not is_special(name) and vars(added)[name] is not vars(base_class(module)).get(name, MISSING):
+                    view.parts[f".__class__.{name}"] = vars(added)[name]
+
+    def _tensor(self, tensor: torch.Tensor) -> ObjectInfo:
+        if nn.parameter.is_lazy(tensor):
+            self.fast_check.type_of(tensor)
+            return ObjectInfo("a lazy tensor", unique=True)
+        self.fast_check.tensors.append(tensor)
+        kind = type(tensor)
+        family = "Tensor" if kind is nn.Parameter and "Parameter" not in self.reads.names else kind.__name__
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        shape = "?" if tensor.is_nested else list(tensor.shape)
+        view = ObjectInfo(f"a {dtype}{shape} {family} on {tensor.device}", unique=True)
+        if tensor.layout == torch.strided and not tensor.is_nested:
+            view.parts[ORDER] = order_of(tensor.shape, tensor.stride())
+        state = vars(tensor)
+        if ASKS_TENSORS in self.reads.features or state.keys() & self.reads.names:
+            self.fast_check.table(state, self.reads.names)
+            view.named = dict(state)
+        return view
+
+    def _environment(self) -> ObjectInfo:
+        keys = sorted(self.reads.environment)
+        values = self.fast_check.probe(lambda: [os.environ.get(key, MISSING) for key in keys])
+        parts = {f"the environment variable {key}": value for key, value in zip(keys, values, strict=True)}
+        return ObjectInfo("os.environ", {"_Environ": type(os.environ)} | parts, selective=True)
+
+
+def _slot(owner: Any, slot: types.MemberDescriptorType) -> Any:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return MISSING

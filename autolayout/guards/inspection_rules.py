@@ -1,0 +1,242 @@
+"""How to look inside an instance of each compiled class whose state is known, or of a subclass of one.
+
+An object of any other compiled class, such as an iterator, a lock or a file, cannot be watched, and code that reaches
+it stays in Python.
+"""
+
+from __future__ import annotations
+
+import array
+import contextvars
+import functools
+import gc
+import hashlib
+import operator
+import threading
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from autolayout.core.modules import is_generated, is_installed, is_library
+from autolayout.guards import purity
+from autolayout.guards.object_info import ObjectInfo, atom_text, class_name, is_python_class, is_special, namespace_of
+from autolayout.guards.sources import GLOBAL, MISSING, NOT_STATE, digests_within, resolve
+
+if TYPE_CHECKING:
+    from autolayout.guards.inspection import Inspector
+
+MAX_ITEMS = 2048  # of one container
+MAX_BYTES = 1 << 16  # of one array, which is compared on every call
+
+
+def _watched_attributes(inspector: Inspector, owner: Any, *names: str) -> dict[str, Any]:
+    """Return some attributes that lie outside the owner's ``__dict__``, and watch those that the code loaded."""
+    loaded = inspector.reads.names
+    return {
+        name: inspector.fast_check.attribute(owner, name) if name in loaded else getattr(owner, name) for name in names
+    }
+
+
+def _class(inspector: Inspector, kind: type, view: ObjectInfo) -> None:
+    view.label, view.unique = f"the class {class_name(kind)}", True
+    if not is_python_class(kind):
+        if not purity.is_pure_class(kind):
+            view.problem = f"the compiled class {kind.__module__}.{kind.__name__}"
+        return
+    inspector.fast_check.table(namespace_of(kind))
+    view.named = dict(namespace_of(kind))
+    if not is_generated(kind):
+        view.named |= _watched_attributes(inspector, kind, "__name__", "__qualname__")
+    view.whole = inspector.is_whole(kind) and not is_library(kind.__module__)
+    for name in sorted(filter(is_special, view.named)):  # Python calls these without loading their names
+        if type(view.named[name]) in (types.FunctionType, classmethod, staticmethod, functools.partialmethod):
+            view.parts[f".{name}"] = view.named[name]
+    for index, base in enumerate(inspector.fast_check.attribute(kind, "__bases__")):
+        if is_python_class(base):
+            view.parts[base.__name__ + "'" * index] = base
+
+
+def _function(inspector: Inspector, function: types.FunctionType, view: ObjectInfo) -> None:
+    view.unique = view.selective = True
+    view.label = "a function that was not traced"  # so which one it is makes no difference
+    names = inspector.reads.names
+    view.named = _watched_attributes(inspector, function, "__name__", "__qualname__", "__doc__", "__code__")
+    view.named |= function.__dict__
+    view.codes = digests_within(function.__code__)
+    if not is_library(function.__globals__.get("__name__")):
+        inspector.fast_check.table(function.__dict__, names)
+    if view.codes[0] not in inspector.reads.chains:
+        return
+    view.label = f"the function {inspector.fast_check.attribute(function, '__code__').co_name} ({view.codes[0][:12]})"
+    for name in ("__defaults__", "__kwdefaults__"):
+        view.parts[f".{name}"] = inspector.fast_check.attribute(function, name)
+    chains = {chain for code in view.codes for chain in inspector.reads.chains.get(code, ())}
+    for chain in sorted(chains, key=repr):
+        step, value = resolve(function, chain, inspector.fast_check)
+        if value is not NOT_STATE:
+            view.parts[step] = value
+        if chain[0][0] == GLOBAL and issubclass(type(value), dict) and is_installed(function):
+            inspector.registries.add(id(value))
+
+
+def _builtin(inspector: Inspector, function: Any, view: ObjectInfo) -> None:
+    view.label = purity.name_of(function)
+    if purity.is_method(function):
+        view.parts[".__self__"] = function.__self__
+    if (read := purity.flag_reader(function)) is not None:
+        values = inspector.fast_check.probe(read)
+        view.parts[f"{view.label}()"] = tuple(values) if len(values) > 1 else values[0]
+    elif not (purity.is_pure(function) or purity.is_torch_function(function) or function in purity.REFLECTIVE):
+        view.problem = view.label
+
+
+def _partial(inspector: Inspector, partial: functools.partial, view: ObjectInfo) -> None:
+    view.parts |= {f".{name}": getattr(partial, name) for name in ("func", "args", "keywords")}
+    if any(partial.func is function for function in purity.REFLECTIVE):
+        view.problem = f"a partial of {partial.func.__name__}"
+
+
+def _cached_function(inspector: Inspector, function: Any, view: ObjectInfo) -> None:
+    # A hit runs no code, so nothing shows what the result came from. Installed packages cache constants.
+    wrapped = view.parts[".__wrapped__"] = function.__wrapped__
+    if not (type(wrapped) is types.FunctionType and is_installed(wrapped)):
+        view.problem = "a function with a cache"
+
+
+def _dict(inspector: Inspector, table: dict, view: ObjectInfo) -> None:
+    inspector.fast_check.table(table)
+    items = list(dict.items(table))
+    if isinstance(table, OrderedDict):  # move_to_end() leaves the version alone
+        inspector.fast_check.sequence(OrderedDict.keys(table))
+        items = list(OrderedDict.items(table))
+    if isinstance(table, defaultdict):
+        view.parts[".default_factory"] = inspector.fast_check.attribute(table, "default_factory")
+    if len(items) > MAX_ITEMS:
+        view.problem = f"{view.label} of more than {MAX_ITEMS} items"
+        return
+    for index, (key, item) in enumerate(items):
+        text = atom_text(key)
+        if text is None:
+            text = f"<key {index}>"
+            view.parts[f".keys()[{index}]"] = key
+        view.parts[f"[{text}]"] = item
+
+
+def _sequence(inspector: Inspector, sequence: Any, view: ObjectInfo) -> None:
+    base: Any = next(kind for kind in (list, tuple, deque, set, frozenset) if issubclass(type(sequence), kind))
+    if base.__len__(sequence) > MAX_ITEMS:
+        view.problem = f"{view.label} of more than {MAX_ITEMS} items"
+        return
+    items = list(base.__iter__(sequence))
+    if type(sequence) in (list, deque, set):
+        inspector.fast_check.sequence(sequence)
+    elif base in (list, deque, set):
+        inspector.fast_check.probe(lambda: list(base.__iter__(sequence)))
+    if base in (set, frozenset):
+        items.sort(key=lambda item: atom_text(item) or getattr(item, "__name__", None) or str(id(item)))
+    view.label += f" of {len(items)}"
+    view.parts |= {f"[{index}]": item for index, item in enumerate(items)}
+
+
+def _array(inspector: Inspector, values: Any, view: ObjectInfo) -> None:
+    plain = np.asarray(values)
+    if plain.nbytes > MAX_BYTES or plain.dtype.hasobject:
+        view.problem = f"an array of objects, or of more than {MAX_BYTES} bytes"
+        return
+
+    def read() -> list[Any]:
+        now = np.asarray(values)
+        return [now.dtype.str, *now.shape, now.tobytes()]
+
+    contents = hashlib.sha1(repr(inspector.fast_check.probe(read)).encode()).hexdigest()[:12]
+    view.label = f"an array {np.array2string(plain, threshold=6, edgeitems=2)} ({contents})"
+
+
+def _thread_local(inspector: Inspector, local: threading.local, view: ObjectInfo) -> None:
+    view.whole = inspector.is_whole(type(local))
+
+    def state() -> dict[str, Any]:
+        return threading.local.__getattribute__(local, "__dict__")
+
+    def read() -> list[Any]:
+        wanted = sorted(item for item in state().items() if view.whole or item[0] in inspector.reads.names)
+        return [part for item in wanted for part in item]
+
+    inspector.fast_check.probe(read)
+    view.named = dict(state())
+
+
+def _context_variable(inspector: Inspector, variable: contextvars.ContextVar, view: ObjectInfo) -> None:
+    view.label = f"the context variable {variable.name}"
+    view.parts[".get()"] = inspector.fast_check.probe(lambda: [variable.get(MISSING)])[0]
+    view.parts[".default"] = _default_of(variable)
+
+
+def _weak_reference(inspector: Inspector, reference: weakref.ref, view: ObjectInfo) -> None:
+    view.parts["()"] = inspector.fast_check.probe(lambda: [weakref.ref.__call__(reference)])[0]
+
+
+def _python_module(inspector: Inspector, module: types.ModuleType, view: ObjectInfo) -> None:
+    name = vars(module).get("__name__")
+    view.label = f"the module {atom_text(name)}"
+    inspector.fast_check.table(vars(module), {"__getattr__"})
+    if "__getattr__" in vars(module):
+        view.parts[".__getattr__"] = vars(module)["__getattr__"]
+    view.whole = inspector.is_whole(type(module)) and not is_library(name)
+
+
+def _default_of(variable: contextvars.ContextVar) -> Any:
+    try:
+        return contextvars.Context().run(variable.get)
+    except LookupError:
+        return MISSING
+
+
+_Rule = Callable[["Inspector", Any, ObjectInfo], None]
+
+
+def _holds(*names: str) -> _Rule:
+    """Return the rule for an immutable class that only holds these attributes."""
+    return lambda inspector, value, view: view.parts.update({f".{name}": getattr(value, name) for name in names})
+
+
+def _labelled(text: Callable[[Any], str]) -> _Rule:
+    """Return the rule for an immutable class that a text describes."""
+    return lambda inspector, value, view: setattr(view, "label", f"{view.label} {text(value)}")
+
+
+STATELESS = (types.SimpleNamespace, type(vars(namedtuple("Pair", "first"))["first"]))
+RULES: dict[type, _Rule] = {
+    type: _class,
+    types.FunctionType: _function,
+    types.BuiltinFunctionType: _builtin,
+    functools.partial: _partial,
+    type(functools.lru_cache(len)): _cached_function,
+    dict: _dict,
+    **dict.fromkeys((list, tuple, deque, set, frozenset), _sequence),
+    **dict.fromkeys((np.ndarray, bytearray, array.array), _array),
+    threading.local: _thread_local,
+    contextvars.ContextVar: _context_variable,
+    weakref.ref: _weak_reference,
+    types.ModuleType: _python_module,
+    types.MappingProxyType: lambda inspector, proxy, view: view.parts.update({".mapping": gc.get_referents(proxy)[0]}),
+    types.MethodType: _holds("__func__", "__self__"),
+    types.MethodWrapperType: _holds("__name__", "__self__"),
+    property: _holds("fget", "fset", "fdel"),
+    staticmethod: _holds("__func__"),
+    classmethod: _holds("__func__"),
+    slice: _holds("start", "stop", "step"),
+    types.CodeType: _labelled(lambda code: f"{code.co_name} of {code.co_varnames[: code.co_argcount]}"),
+    **{kind: _labelled(kind.__repr__) for kind in (int, float, str, bytes)},
+    **dict.fromkeys(
+        (types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
+        _labelled(operator.attrgetter("__qualname__")),
+    ),
+    **dict.fromkeys(
+        (types.WrapperDescriptorType, types.ClassMethodDescriptorType), _labelled(operator.attrgetter("__qualname__"))
+    ),
+}

@@ -1,0 +1,134 @@
+"""Describe, as plain data, all the Python state that a call's code could have read, and compare two descriptions.
+
+The walk starts at a module. It enters every container, every attribute whose name the code loaded, every class, and
+the globals, closure variables, imports and defaults of every function that ran, to any depth. A description holds no
+identities, so it still applies after deepcopy and pickling.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from autolayout.guards.inspection import ORDER, Inspector
+from autolayout.guards.object_info import ObjectInfo, atom_text
+from autolayout.guards.sources import COMPARES_IDENTITY, Reads
+
+_LONGEST_VALUE = 60  # characters, in a message
+_PLAIN_KEY = re.compile(r"\['\w+'\]|[^[].*")
+
+
+class Node(NamedTuple):
+    """One object. Each edge leads by a step to the index of another Node, or to an atom's text."""
+
+    label: str
+    edges: dict[str, int | str]
+    unique: bool = False
+    registry: bool = False  # entries come and go as the package is used, and do not concern this call
+
+
+def _joined(path: str, step: str) -> str:
+    return path + step if step[0] in ".[(" else step.rstrip("'")
+
+
+class Walk:
+    """The description of what can be reached from some roots, with the live objects behind it."""
+
+    def __init__(self, inspector: Inspector, roots: dict[str, Any]) -> None:
+        self.nodes: list[Node] = []
+        self.objects: list[Any] = [roots]
+        self.views: list[ObjectInfo] = []
+        self.indices: dict[int, int] = {}  # by the id of each object
+        self._arrivals: list[tuple[int, str]] = [(0, "")]
+        for index, value in enumerate(self.objects):  # the list grows meanwhile
+            view = inspector.view(value) if index else ObjectInfo("the roots", roots)
+            edges = {step: self._edge(index, step, part) for step, part in view.followed(inspector.reads.names).items()}
+            self.views.append(view)
+            self.nodes.append(Node(view.label, edges, view.unique, id(value) in inspector.registries))
+
+    def _edge(self, origin: int, step: str, value: Any) -> int | str:
+        text = atom_text(value)
+        if text is not None:
+            return text
+        if id(value) not in self.indices:
+            self.indices[id(value)] = len(self.objects)
+            self.objects.append(value)
+            self._arrivals.append((origin, step))
+        return self.indices[id(value)]
+
+    def steps_to(self, index: int) -> list[str]:
+        """Return the shortest way from the roots to an object."""
+        steps = []
+        while index:
+            index, step = self._arrivals[index]
+            steps.append(step)
+        return steps[::-1]
+
+
+def path_of(steps: Iterable[str]) -> str:
+    """Return steps as a user would write them, such as ``self.config.sizes[0]``."""
+    path = ""
+    for step in filter(None, steps):
+        path = _joined(path, step)
+    return path
+
+
+class Difference(NamedTuple):
+    """What a comparison found."""
+
+    change: str | None  # the first change, in words
+    restrided: bool = False  # some tensor has its dimensions in another order, which is no change by itself
+
+
+def _changed(path: str, then: str, now: str) -> Difference:
+    then, now = (text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..." for text in (then, now))
+    return Difference(f"{path} changed since it was optimized, from {then} to {now}")
+
+
+def _shown(nodes: list[Node], edge: int | str | None) -> str:
+    if edge is None:
+        return "not set"
+    return edge if isinstance(edge, str) else nodes[edge].label
+
+
+def _steps(then: Node, now: Node) -> list[str]:
+    steps = list(then.edges | now.edges)
+    if then.registry:
+        return [step for step in steps if (step in then.edges and step in now.edges) or _PLAIN_KEY.fullmatch(step)]
+    return steps
+
+
+def compare(then: list[Node], now: list[Node], reads: Reads) -> Difference:
+    """Walk two descriptions side by side, and return where code with these Reads could tell them apart.
+
+    Equal objects count as the same, since copying a model splits and merges them. Modules, tensors, functions and
+    classes must also be shared in the same way, and so must everything if the code compares identities.
+    """
+    strict, restrided = COMPARES_IDENTITY in reads.features, False
+    pairs, seen = [(0, 0, "")], {(0, 0)}
+    partners: tuple[dict[int, tuple[int, str]], dict[int, tuple[int, str]]] = {}, {}
+    for old_index, new_index, path in pairs:  # the list grows meanwhile
+        old, new = then[old_index], now[new_index]
+        if old.label != new.label:
+            return _changed(path, old.label, new.label)
+        if old.unique or strict:
+            partner, first_path = partners[0].setdefault(old_index, (new_index, path))
+            if partner != new_index:
+                return _changed(path, f"the same object as {first_path}", "another one")
+            partner, first_path = partners[1].setdefault(new_index, (old_index, path))
+            if partner != old_index:
+                return _changed(path, "an object of its own", f"the same as {first_path}")
+        for step in _steps(old, new):
+            before, after = old.edges.get(step), new.edges.get(step)
+            if isinstance(before, int) and isinstance(after, int):
+                if (before, after) not in seen:
+                    seen.add((before, after))
+                    pairs.append((before, after, _joined(path, step)))
+            elif before != after and step == ORDER and before and after:
+                restrided = True
+            elif before != after:
+                return _changed(_joined(path, step), _shown(then, before), _shown(now, after))
+        if not old.registry and list(old.edges) != list(new.edges):
+            return _changed(f"the order of {path}", " ".join(old.edges), " ".join(new.edges))
+    return Difference(None, restrided)

@@ -1,0 +1,146 @@
+"""What the Python code of one traced call loaded: the question that a description of state answers."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import sys
+from dataclasses import dataclass, field
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from autolayout.guards.fast_check import FastCheck
+
+# A chain is a run of loads such as ``config.sizes["neck"]``. It starts with a GLOBAL, CELL or IMPORT step, and goes
+# on with ATTRIBUTE and ITEM steps. Each step is one of these words and a name or key.
+Source = tuple[tuple[str, Any], ...]
+GLOBAL, CELL, IMPORT, ATTRIBUTE, ITEM = "global", "cell", "import", "attribute", "item"
+
+# The kinds of Read, beside ATTRIBUTE.
+CODE = "code"  # a function ran, and maybe loaded a chain
+ENVIRONMENT = "environment"  # an environment variable was looked up
+WHOLE = "whole"  # every attribute of a class's instances was read, as vars() does
+FEATURE = "feature"  # one of those below
+
+EVERY_CLASS = "*"
+COMPARES_IDENTITY = "compares identity"
+COMPARES_OBJECTS = "compares two objects that are not constants"
+MAKES_TEXT = "turns objects into text"
+ASKS_TENSORS = "asks tensors for Python attributes"
+CALLS_ITSELF = "calls its own module"
+
+
+def names(text: str) -> frozenset[str]:
+    """Return the words of a text, for tables of names."""
+    return frozenset(text.split())
+
+
+class Read(NamedTuple):
+    """One fact about what a call loaded. For CODE, ``key`` is the code's digest."""
+
+    kind: str
+    key: str
+    chain: Source = ()
+
+
+@dataclass
+class Reads:
+    """The Reads of one call, by kind."""
+
+    names: set[str] = field(default_factory=set)
+    chains: dict[str, set[Source]] = field(default_factory=dict)  # by the digest of each code object that ran
+    environment: set[str] = field(default_factory=set)
+    whole: set[str] = field(default_factory=set)
+    features: set[str] = field(default_factory=set)
+
+    def add(self, read: Read) -> None:
+        """Take in one Read."""
+        if read.kind == CODE:
+            chains = self.chains.setdefault(read.key, set())
+            if read.chain:
+                chains.add(read.chain)
+        else:
+            sets = {ATTRIBUTE: self.names, ENVIRONMENT: self.environment, WHOLE: self.whole, FEATURE: self.features}
+            sets[read.kind].add(read.key)
+
+
+def _constant(value: Any) -> object:
+    if isinstance(value, CodeType):
+        return digest(value)
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+
+@functools.lru_cache(maxsize=8192)
+def digest(code: CodeType) -> str:
+    """Return a name for what a code object does, which is the same in every process of one Python version."""
+    signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags, code.co_varnames
+    body = code.co_names, code.co_freevars, [_constant(value) for value in code.co_consts]
+    handlers = getattr(code, "co_exceptiontable", b"")
+    return hashlib.sha1(code.co_code + handlers + repr((signature, body)).encode()).hexdigest()[:16]
+
+
+@functools.lru_cache(maxsize=8192)
+def digests_within(code: CodeType) -> tuple[str, ...]:
+    """Return the digest of a code object, then those of the functions and comprehensions written inside it."""
+    inner = [value for value in code.co_consts if isinstance(value, CodeType)]
+    return digest(code), *(name for value in inner for name in digests_within(value))
+
+
+MISSING: Any = type("Missing", (), {"__repr__": lambda self: "not set"})()
+NOT_STATE: Any = object()
+
+
+def _entry(table: dict, key: Any, fast_check: FastCheck) -> Any:
+    fast_check.table(table, {key})
+    return table.get(key, MISSING)
+
+
+def _contents(cell: CellType) -> list[Any]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:
+        return [MISSING]
+
+
+def _start(function: FunctionType, step: str, name: str, fast_check: FastCheck) -> Any:
+    if step == GLOBAL:
+        value = _entry(function.__globals__, name, fast_check)
+        if value is MISSING:
+            return _entry(function.__builtins__, name, fast_check)  # type: ignore[attr-defined]
+        return value
+    if step == IMPORT:
+        return _entry(
+            sys.modules, importlib.util.resolve_name(name, function.__globals__.get("__package__")), fast_check
+        )
+    if name not in function.__code__.co_freevars:
+        return NOT_STATE  # a local variable that an inner function shares
+    cell = (function.__closure__ or ())[function.__code__.co_freevars.index(name)]
+    if _contents(cell)[0] is MISSING:
+        return fast_check.probe(lambda: _contents(cell))[0]
+    return fast_check.attribute(cell, "cell_contents")
+
+
+def _is_stored(module: ModuleType, name: str) -> bool:
+    """Return whether a Python module's attribute is simply the entry in its namespace."""
+    return name in vars(module) and not any(name in vars(kind) for kind in type(module).__mro__)
+
+
+def resolve(function: FunctionType, chain: Source, fast_check: FastCheck) -> tuple[str, Any]:
+    """Follow a chain for as long as it goes through Python modules and plain dicts.
+
+    Returns:
+        The part that was followed, in words, and the object that it ends at. What the code does with that object is
+        covered by describing it. The object is NOT_STATE for a variable that lives only during the call.
+    """
+    (step, name), *rest = chain
+    value, text = _start(function, step, name, fast_check), name
+    for later, key in rest:
+        if later == ATTRIBUTE and issubclass(type(value), ModuleType) and _is_stored(value, key):
+            value, text = _entry(vars(value), key, fast_check), f"{text}.{key}"
+        elif later != ATTRIBUTE and type(value) is dict:
+            value, text = _entry(value, key, fast_check), f"{text}[{key!r}]"
+        else:
+            break
+    words = {GLOBAL: "the global", CELL: "the closure variable", IMPORT: "the import"}
+    return f"{words[step]} {text}", value

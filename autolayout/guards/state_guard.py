@@ -1,0 +1,110 @@
+"""The guard on a model's Python state: is it still what a graph was traced under?"""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from autolayout.core.layout import order_of
+from autolayout.core.locks import REBUILDING
+from autolayout.guards import first_format
+from autolayout.guards.fast_check import FastCheck
+from autolayout.guards.inspection import Inspector
+from autolayout.guards.snapshot import Node, Walk, compare
+from autolayout.guards.sources import Reads
+
+logger = logging.getLogger(__name__)
+
+
+def versions() -> str:
+    """Return the versions that a description depends on, since it names the bytecode of Python's and torch's code."""
+    return f"Python {sys.version_info.major}.{sys.version_info.minor} and torch {torch.__version__.partition('+')[0]}"
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """The state that a graph assumes, as pickles of the first release hold it."""
+
+    names: frozenset[str]
+    global_names: tuple[tuple[str, tuple[str, ...]], ...]  # a Python module, and the globals read from it
+    description: first_format.Description
+
+
+@dataclass(frozen=True)
+class AssumedState:
+    """What a call's code read, and what it found there when it was traced."""
+
+    reads: Reads
+    nodes: list[Node]
+    outside: dict[str, Any]  # what the code can reach without the module: classes of arguments and results, and flags
+    hidden: str  # the entry point's name, unless the user set a function of their own there
+    names: frozenset[str]  # the attributes and globals that code outside Python and torch loaded
+    versions: str
+
+
+def walk_from(module: nn.Module, reads: Reads, outside: dict[str, Any], hidden: str) -> tuple[Walk, FastCheck]:
+    """Describe what code with these Reads can reach from a module. See AssumedState for the arguments."""
+    inspector = Inspector(reads, module, hidden)
+    return Walk(inspector, {"self": module, "Tensor": torch.Tensor} | outside), inspector.fast_check
+
+
+class _Verdict(NamedTuple):
+    fast_check: FastCheck
+    problem: str | None
+
+
+class StateGuard:
+    """Compares a live module with its assumptions, in full only after something was touched.
+
+    Attributes:
+        revision: Counts the times that a tensor or a module was replaced, or a tensor restrided.
+        needs_grad: Whether any tensor that the code can reach requires a gradient.
+        restrided: None while every tensor has the dimension order that was assumed, and otherwise the orders.
+    """
+
+    def __init__(self, module: nn.Module, assumptions: AssumedState | Assumptions) -> None:
+        self._module, self._assumptions = module, assumptions
+        self._verdict: _Verdict | None = None
+        self._identities: list[tuple] = []
+        self._identified: list[Any] = []  # keeps the ids in _identities from being reused
+        self.revision = 0
+        self.needs_grad = True
+        self.restrided: Hashable | None = None
+
+    def problem(self) -> str | None:
+        """Return what changed, or None while the assumptions hold on the calling thread."""
+        verdict = self._verdict
+        if verdict is None or not verdict.fast_check.holds():
+            with REBUILDING:
+                verdict = self._verdict = self._review()
+        return verdict.problem
+
+    def _review(self) -> _Verdict:
+        assumed, restrided = self._assumptions, False
+        if isinstance(assumed, Assumptions):
+            problem, fast_check, modules = first_format.review(self._module, assumed)
+        else:
+            walk, fast_check = walk_from(self._module, assumed.reads, assumed.outside, assumed.hidden)
+            problem, restrided = compare(assumed.nodes, walk.nodes, assumed.reads)
+            modules = [value for value in walk.objects if issubclass(type(value), nn.Module)]
+            if problem is not None and assumed.versions != versions():
+                problem = f"it was optimized under {assumed.versions}, and this is {versions()}"
+        fast_check.close()
+        logger.debug("reviewed the state of a %s: %s", type(self._module).__name__, problem or "as assumed")
+        self.needs_grad = any(tensor.requires_grad for tensor in fast_check.tensors)
+        if problem is None:
+            self._identify(fast_check.tensors, modules, restrided)
+        return _Verdict(fast_check, problem)
+
+    def _identify(self, tensors: list[torch.Tensor], modules: list[nn.Module], restrided: bool) -> None:
+        strided = [tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested]
+        identities = [*((id(value),) for value in (*tensors, *modules)), *(tensor.stride() for tensor in strided)]
+        self.restrided = tuple(order_of(tensor.shape, tensor.stride()) for tensor in strided) if restrided else None
+        self.revision += identities != self._identities
+        self._identities, self._identified = identities, [*tensors, *modules]

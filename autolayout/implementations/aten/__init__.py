@@ -1,0 +1,1 @@
+"""Implementations that need only torch's public operators."""

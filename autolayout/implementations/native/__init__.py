@@ -1,0 +1,17 @@
+"""Native float32 kernels for the CPU. Python plans and checks; the C in ``csrc`` holds only the inner loops.
+
+In inference each implementation builds a ``layer.NativeLayer``, and ``layer.join`` makes neighbours one
+``region.Region``. For each new input size, the region has its layers add launches to a ``builder.Builder``, working on
+the stand-ins of ``values``. ``program.Executable`` lays out their memory and packs them for one call into the library.
+
+The ``training`` package holds the layers that run under autograd.
+"""
+
+from autolayout.implementations.native import training
+from autolayout.implementations.native.ops import moves, norms, pointwise, pools, products
+
+
+def add_entries() -> None:
+    """Register the native implementations."""
+    for family in (pointwise, moves, pools, norms, products, training):
+        family.add_entries()

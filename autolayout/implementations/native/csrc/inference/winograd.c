@@ -1,0 +1,252 @@
+// A 3x3 convolution of stride 1 by Winograd's algorithm, on tiles of 4x4 or 2x2 outputs.
+//
+// A tile of (side + 2)^2 inputs is transformed into as many planes. Each plane is one matrix product with transformed
+// weights, and the planes are transformed back. A 3-D kernel's depth joins the input channels in that product.
+// out = activation(convolution(in) + bias + second).
+// Contract: a group has at least LANES input and output channels, `block` <= MOST_TILES, and the scratch memory is as
+// convolution.py computes it. A NaN or an infinity would spread over its whole tile, so meeting one sets `not_finite`.
+#include "call.h"
+#include "../common/product.h"
+
+#define MOST_TILES 96
+#define GAP 16  // floats between planes, so that they do not fall into the same cache sets
+
+// The 4x4 tile interpolates at 0, P, -P, Q, -Q and infinity. These points round less than the usual 1 and 2.
+#define P 0.625f
+#define Q 1.5f
+
+typedef struct {
+  i64 side;  // of a tile's outputs
+  Extent in, out, padding;
+  i64 kernel_depth, groups, inputs, outputs;  // the channels are those of one group
+  const float *weights, *bias;
+  const float *zeros;  // as many as the larger channel count
+  i64 block, parts;    // a task takes `block` tiles, and one of `parts` shares of the output channels
+  i64 chunk;           // units of output channels between two output transforms
+  Activation activation;
+} Winograd;
+
+INLINE void transform_input(const int side, const vec d[6], vec r[6]) {
+  if (side == 2) {
+    r[0] = d[0] - d[2], r[1] = d[1] + d[2], r[2] = d[2] - d[1], r[3] = d[3] - d[1];
+    return;
+  }
+  vec even_p = d[4] - Q * Q * d[2], odd_p = d[3] - Q * Q * d[1];
+  vec even_q = d[4] - P * P * d[2], odd_q = d[3] - P * P * d[1];
+  r[0] = even_p + P * P * (Q * Q * d[0] - d[2]);
+  r[1] = even_p + P * odd_p, r[2] = even_p - P * odd_p;
+  r[3] = even_q + Q * odd_q, r[4] = even_q - Q * odd_q;
+  r[5] = (d[5] - Q * Q * d[3]) - P * P * odd_p;
+}
+
+INLINE void transform_output(const int side, const vec m[6], vec y[4]) {
+  if (side == 2) {
+    y[0] = m[0] + m[1] + m[2], y[1] = m[1] - m[2] + m[3];
+    return;
+  }
+  vec sum_p = m[1] + m[2], gap_p = m[1] - m[2], sum_q = m[3] + m[4], gap_q = m[3] - m[4];
+  y[0] = m[0] + sum_p + sum_q;
+  y[1] = P * gap_p + Q * gap_q;
+  y[2] = P * P * sum_p + Q * Q * sum_q;
+  y[3] = P * P * P * gap_p + (Q * Q * Q * gap_q + m[5]);
+}
+
+INLINE void transform_kernel(const int side, const vec g[3], vec u[6]) {
+  u[side + 1] = g[2];
+  if (side == 2) {
+    u[0] = g[0], u[1] = (g[0] + g[2] + g[1]) * 0.5f, u[2] = (g[0] + g[2] - g[1]) * 0.5f;
+    return;
+  }
+  const float over_p = 1 / (2 * P * P * (P * P - Q * Q)), over_q = 1 / (2 * Q * Q * (Q * Q - P * P));
+  vec even_p = g[0] + P * P * g[2], even_q = g[0] + Q * Q * g[2];
+  u[0] = g[0] * (1 / (P * P * Q * Q));
+  u[1] = (even_p + P * g[1]) * over_p, u[2] = (even_p - P * g[1]) * over_p;
+  u[3] = (even_q + Q * g[1]) * over_q, u[4] = (even_q - Q * g[1]) * over_q;
+}
+
+typedef struct {
+  i64 image, z, y, x;  // of its first output
+} Tile;
+
+// Transform one tile of one depth slice, for all input channels, into `planes`, which lie `stride` floats apart.
+INLINE void read_tile(const int side, const Winograd *w, View in, Tile tile, i64 z, float *planes, i64 stride) {
+  const int span = side + 2;
+  const float *pixels[6][6];
+  UNROLL for (int i = 0; i < span; i++) {
+    i64 y = tile.y + i - w->padding.height;
+    int inside = z >= 0 && z < w->in.depth && y >= 0 && y < w->in.height;
+    UNROLL for (int j = 0; j < span; j++) {
+      i64 x = tile.x + j - w->padding.width, pixel = (z * w->in.height + y) * w->in.width + x;
+      pixels[i][j] = inside && x >= 0 && x < w->in.width ? pixel_at(in, tile.image, pixel) : w->zeros;
+    }
+  }
+  for (i64 v = 0, channels = w->inputs; v * LANES < channels; v++) {
+    i64 c = vector_start(v, channels);
+    vec half[6][6], d[6], r[6];
+    for (int i = 0; i < span; i++) {
+      UNROLL for (int j = 0; j < span; j++) d[j] = load(pixels[i][j] + c);
+      transform_input(side, d, r);
+      UNROLL for (int j = 0; j < span; j++) half[j][i] = r[j];
+    }
+    for (int j = 0; j < span; j++) {
+      transform_input(side, half[j], r);
+      UNROLL for (int i = 0; i < span; i++) store(planes + (j * span + i) * stride + c, r[i]);
+    }
+  }
+}
+
+// Transform one tile's planes back, for the output vectors from `begin` to `end`. Returns zeros if all was finite.
+INLINE vec write_tile(const int side, const Call *call, const Winograd *w, Tile tile, const float *planes, i64 stride,
+                      i64 begin, i64 end) {
+  const int span = side + 2, kind = (int)w->activation.kind;
+  i64 height = smaller(side, w->out.height - tile.y), width = smaller(side, w->out.width - tile.x);
+  i64 pixel = (tile.z * w->out.height + tile.y) * w->out.width + tile.x, pitch = call->out.pitch;
+  i64 row = w->out.width * pitch, residual_pitch = call->second.pitch, residual_row = w->out.width * residual_pitch;
+  float *out = pixel_at(call->out, tile.image, pixel);
+  const float *residual = call->second.data ? pixel_at(call->second, tile.image, pixel) : NULL;
+  vec check = splat(0.0f), low = splat((float)w->activation.a), high = splat((float)w->activation.b);
+  for (i64 v = begin; v < end; v++, planes += LANES) {
+    i64 c = vector_start(v, w->outputs);
+    vec half[4][6], m[6], y[4], bias = load(w->bias + c);
+    for (int j = 0; j < span; j++) {
+      UNROLL for (int i = 0; i < span; i++) m[i] = load(planes + (j * span + i) * stride);
+      transform_output(side, m, y);
+      UNROLL for (int i = 0; i < side; i++) half[i][j] = y[i];
+    }
+    for (int i = 0; i < height; i++) {
+      transform_output(side, half[i], y);
+      check += (y[0] + y[side - 1]) * 0.0f;
+      UNROLL for (int j = 0; j < side; j++) {
+        if (j >= width) break;
+        vec value = y[j] + bias;
+        if (residual) value += load(residual + i * residual_row + j * residual_pitch + c);
+        if (kind == CLAMP) value = activate(CLAMP, value, low, high);
+        store(out + i * row + j * pitch + c, value);
+      }
+    }
+  }
+  if (kind > CLAMP) {
+    float *rows[16];
+    for (i64 i = 0; i < height * width; i++) rows[i] = out + i / width * row + i % width * pitch;
+    activate_rows(&w->activation, rows, height * width, begin * LANES,
+                  smaller(end * LANES, w->outputs) - begin * LANES);
+  }
+  return check;
+}
+
+INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, i64 task, i64 worker) {
+  const i64 planes = (side + 2) * (side + 2);
+  i64 across = divide_up(w->out.width, side), down = divide_up(w->out.height, side);
+  i64 total = call->images * w->out.depth * down * across, blocks = divide_up(total, w->block);
+  i64 first = task % blocks * w->block, count = smaller(w->block, total - first), part = task / blocks;
+  i64 vectors = divide_up(w->outputs, LANES), units = units_in(vectors), depth = w->kernel_depth * w->inputs;
+  i64 width = smaller(vectors, (w->chunk + 1) * PANEL - 1) * LANES;
+  i64 in_stride = count * depth + GAP, out_stride = count * width + GAP;
+  float *in_planes = call->scratch + worker * call->scratch_size;
+  float *out_planes = in_planes + divide_up(planes * in_stride, 16) * 16;
+
+  Tile tiles[MOST_TILES];
+  const float *rows[MOST_TILES];
+  float *out[MOST_TILES];
+  for (i64 t = 0; t < count; t++) {
+    i64 row = (first + t) / across, slice = row / down;
+    tiles[t] = (Tile){slice / w->out.depth, slice % w->out.depth, row % down * side, (first + t) % across * side};
+    rows[t] = in_planes + t * depth;
+    out[t] = out_planes + t * width;
+    for (i64 k = 0; k < w->kernel_depth; k++) {
+      i64 z = tiles[t].z + k - w->padding.depth;
+      read_tile(side, w, call->in, tiles[t], z, in_planes + t * depth + k * w->inputs, in_stride);
+    }
+  }
+
+  Product p = {.rows = rows, .count = count, .taps = 1, .depth = depth, .out = out, .lanes = LANES};
+  vec check = splat(0.0f);
+  for (i64 unit = units * part / w->parts, stop = units * (part + 1) / w->parts; unit < stop; unit += w->chunk) {
+    i64 begin = unit_start(unit, vectors), end = unit_start(smaller(unit + w->chunk, stop), vectors);
+    for (i64 plane = 0; plane < planes; plane++) {
+      p.offset = plane * in_stride;
+      for (i64 v = begin; v < end;) {
+        i64 panel = panel_width(vectors - v), next = v + panel, next_plane = plane;
+        if (next == end) next = ++next_plane < planes ? begin : end % vectors;
+        p.weights = w->weights + (v * planes + plane * panel) * depth * LANES;
+        p.upcoming = w->weights + (next * planes + next_plane % planes * panel_width(vectors - next)) * depth * LANES;
+        p.column = plane * out_stride + (v - begin) * LANES;
+        p.last = (panel - 1) * LANES;
+        multiply_panel(&p, panel);
+        v += panel;
+      }
+    }
+    for (i64 t = 0; t < count; t++) check += write_tile(side, call, w, tiles[t], out[t], out_stride, begin, end);
+  }
+  if (sum_lanes(check) != 0.0f) __atomic_store_n(call->not_finite, 1, __ATOMIC_RELAXED);
+}
+
+INLINE i64 tasks_for_a_group(const Call *call, const Winograd *w) {
+  i64 tiles = call->images * w->out.depth * divide_up(w->out.height, w->side) * divide_up(w->out.width, w->side);
+  return divide_up(tiles, w->block) * w->parts;
+}
+
+static void convolve_block(const void *context, i64 task, i64 worker) {
+  // Each group is a convolution of its own, on a slice of the channels.
+  Call call = *((const Job *)context)->call;
+  Winograd w = *(const Winograd *)((const Job *)context)->arguments;
+  i64 tasks = tasks_for_a_group(&call, &w), group = task / tasks, planes = (w.side + 2) * (w.side + 2);
+  call.in.data += group * w.inputs;
+  call.out.data += group * w.outputs;
+  if (call.second.data) call.second.data += group * w.outputs;
+  w.bias += group * w.outputs;
+  w.weights += group * planes * w.kernel_depth * w.inputs * divide_up(w.outputs, LANES) * LANES;
+  if (w.side == 2) {
+    convolve_tiles(2, &call, &w, task % tasks, worker);
+  } else {
+    convolve_tiles(4, &call, &w, task % tasks, worker);
+  }
+}
+
+EXPORT void al_winograd(const Call *call, const Winograd *w) {
+  run_tasks(call, w, call->threads, w->groups * tasks_for_a_group(call, w), convolve_block);
+}
+
+// Transform weights that pack.c has packed. A panel's [depth][3][3][input] becomes [plane][depth][input].
+typedef struct {
+  float *transformed;
+  const float *packed;
+  i64 side, kernel_depth, groups, inputs, outputs;
+} Weights;
+
+INLINE void transform_panel(const int side, const Weights *w, const float *from, float *to, i64 width) {
+  i64 tap = w->inputs * width * LANES, plane = w->kernel_depth * tap;
+  for (i64 k = 0; k < w->kernel_depth; k++) {
+    for (i64 at = 0; at < tap; at += LANES) {
+      vec half[6][3], g[3], u[6];
+      UNROLL for (int i = 0; i < 3; i++) {
+        UNROLL for (int j = 0; j < 3; j++) g[j] = load(from + (k * 9 + i * 3 + j) * tap + at);
+        transform_kernel(side, g, u);
+        UNROLL for (int j = 0; j < side + 2; j++) half[j][i] = u[j];
+      }
+      for (int j = 0; j < side + 2; j++) {
+        transform_kernel(side, half[j], u);
+        UNROLL for (int i = 0; i < side + 2; i++) store(to + (j * (side + 2) + i) * plane + k * tap + at, u[i]);
+      }
+    }
+  }
+}
+
+static void transform_unit(const void *arguments, i64 task, i64 worker) {
+  (void)worker;
+  const Weights *w = arguments;
+  i64 vectors = divide_up(w->outputs, LANES), size = w->kernel_depth * w->inputs * LANES;
+  i64 group = task / units_in(vectors), unit = task % units_in(vectors);
+  for (i64 v = unit_start(unit, vectors); v < unit_start(unit + 1, vectors); v += panel_width(vectors - v)) {
+    i64 at = (group * vectors + v) * size;
+    if (w->side == 2) {
+      transform_panel(2, w, w->packed + at * 9, w->transformed + at * 16, panel_width(vectors - v));
+    } else {
+      transform_panel(4, w, w->packed + at * 9, w->transformed + at * 36, panel_width(vectors - v));
+    }
+  }
+}
+
+EXPORT void al_winograd_weights(const Weights *w, i64 threads) {
+  parallel(threads, w->groups * units_in(divide_up(w->outputs, LANES)), transform_unit, w);
+}

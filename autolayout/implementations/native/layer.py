@@ -1,0 +1,140 @@
+"""What every native implementation builds: a layer that can be planned alone, or as a step of a longer region."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from autolayout.capture.program import TensorMeta, info, tensor_meta, values_in
+from autolayout.core.layout import to_channels_last
+from autolayout.implementations.native import library
+from autolayout.implementations.native.planner import views
+from autolayout.implementations.native.planner.builder import Builder
+from autolayout.implementations.native.planner.region import Region, RegionStep
+from autolayout.implementations.registry import register
+from autolayout.layers.fusion_group import FusionGroup
+from autolayout.layers.graph_view import GraphView
+from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.rules import kind
+from autolayout.layers.site import Site
+from autolayout.plan.records import CHANNELS_LAST, INFERENCE
+from autolayout.weights.cache import Derived
+
+# Timed alone, a layer pays for a call from Python and a fresh result. Inside a region it pays for neither, and a layer
+# of another kind in its place would cut the region in two.
+_SAVED_BY_JOINING_US = 40.0
+
+
+class NativeLayer:
+    """The kernel of one layer.
+
+    Args:
+        site: Where it runs.
+        plan: See ``Step.plan``. Its operands are the site's inputs.
+        derived: Where its weights come from, if it has any.
+        ignores_layout: Whether torch's own operators for it are as good in channels_last, should they have to run.
+    """
+
+    def __init__(
+        self, site: Site, plan: Callable[..., Any], derived: Derived | None = None, ignores_layout: bool = False
+    ) -> None:
+        self.plan, self.derived = plan, derived
+        # Not a method: a Region that held this object would make a cycle, and delay freeing the weights.
+        self.through_torch = functools.partial(_through_torch, site, derived if ignores_layout else None)
+        self._inputs = len(site.inputs)
+
+    def step(self, operands: tuple[int, ...]) -> RegionStep:
+        """Return it as a step that takes the values with these numbers."""
+        return RegionStep(operands, self.plan, self.through_torch, self.derived)
+
+    @functools.cached_property
+    def _alone(self) -> Region:
+        return Region(self._inputs, [self.step(tuple(range(self._inputs)))], [self._inputs])
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._alone(*inputs)[0]
+
+
+def _through_torch(site: Site, derived: Derived | None, *inputs: Any) -> torch.Tensor:
+    if derived is not None and derived.value is None:  # the weights cannot be cached, so this is every call's path
+        return site.unfused(*inputs)
+    # In the original layout, because the backend that torch picks decides what it raises.
+    result = site.as_written(*inputs)
+    return to_channels_last(result) if site.layout == CHANNELS_LAST and site.is_image else result
+
+
+def join(group: FusionGroup) -> Region:
+    """Return one kernel for neighbouring native layers, and for the views and sizes between them."""
+    numbers = {node: index for index, node in enumerate((*group.inputs, *group.nodes))}
+    steps = []
+    for node in group.nodes:
+        kernel = group.kernels.get(node)
+        if isinstance(kernel, NativeLayer):
+            steps.append(kernel.step(tuple(numbers[operand] for operand in node.args)))  # type: ignore[index]
+        else:
+            steps.append(views.step_for(node, tuple(numbers[operand] for operand in node.all_input_nodes)))
+    return Region(len(group.inputs), steps, [numbers[node] for node in group.outputs])
+
+
+def check(site: Site) -> str | None:
+    """Return the reason to decline a site where any tensor is not float32, or None."""
+    nodes = {value for node in site.nodes for value in (node, *node.all_input_nodes)}
+    meta = [value for node in nodes for value in values_in(info(node).value) if isinstance(value, TensorMeta)]
+    if any(value.dtype != torch.float32 for value in meta):
+        return "it is for float32 only"
+    if not 2 <= len(site.input.shape) <= 5:
+        return "it is for tensors with 2 to 5 axes"
+    has_weights = any(tensor_meta(node) and node not in site.nodes and node not in site.inputs for node in nodes)
+    return "it keeps derived weights, and cache_weights is False" if has_weights and not site.caches_weights else None
+
+
+def add(name: str, pattern: Pattern, build: Callable[[Site], NativeLayer], purpose: str, **options: Any) -> None:
+    """Register a native implementation for inference."""
+    options.setdefault("check", check)
+    register(
+        name,
+        pattern,
+        build,
+        devices="cpu",
+        modes=INFERENCE,
+        available=library.available,
+        join=join,
+        unseen_us=-_SAVED_BY_JOINING_US,
+        purpose=purpose,
+        **options,
+    )
+
+
+def find_operator(planners: dict[str, Callable[..., Any]], graph: GraphView, node: fx.Node) -> Match | None:
+    """Match a node that takes one image and no weights, if ``planners`` has a function of its name and signature."""
+    planner, x = planners.get(kind(node)), node.args[0] if node.args else None
+    if graph.training or planner is None or x not in graph.images or node in graph.barriers or not tensor_meta(node):
+        return None
+    if any(graph.is_fixed(value) or (value is not x and tensor_meta(value)) for value in node.all_input_nodes):
+        return None
+    try:
+        inspect.signature(planner).bind(None, *node.args, **node.kwargs)
+    except TypeError:
+        return None
+    return Match((node,), node, detail=planner)
+
+
+def operator_plan(planner: Callable[..., Any], node: fx.Node) -> Callable[..., Any]:
+    """Return a ``Step.plan`` that calls a planner with a Builder and then the node's own arguments."""
+    arguments = views.argument_maker(node)
+
+    def plan(builder: Builder, weights: None, *inputs: Any) -> Any:
+        (x, *args), kwargs = arguments(inputs)
+        return planner(builder, builder.operand(x), *args, **kwargs)
+
+    return plan
+
+
+def build_operator(site: Site) -> NativeLayer:
+    """Return the layer for a match of ``find_operator``."""
+    return NativeLayer(site, operator_plan(site.detail, site.nodes[0]))

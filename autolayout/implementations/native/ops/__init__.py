@@ -1,0 +1,1 @@
+"""The native layers for inference, one kind a file."""

@@ -1,0 +1,261 @@
+"""Plan a convolution for one input size: which kernel computes it, and in what pieces."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from typing import Any
+
+import numpy as np
+
+from autolayout.implementations.native import library
+from autolayout.implementations.native.ops import moves
+from autolayout.implementations.native.ops.weights import ConvolutionWeights, Phase
+from autolayout.implementations.native.planner.builder import (
+    NO_ACTIVATION,
+    Activation,
+    Builder,
+    KernelCall,
+    WorkSize,
+    elementwise,
+)
+from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, in_3d, new_value
+from autolayout.implementations.patterns.fused import result_shape
+
+_CONV = struct.Struct("9q 4q Q 3q 3q 3Q q 2q 2q q2d")
+_WINOGRAD = struct.Struct("q 9q 4q 3Q 3q q2d")
+_DEPTHWISE = struct.Struct("18q 2q 3Q q q2d")
+_MOST_PIXELS, _MOST_TAPS, _MOST_TILES, _GAP = (
+    192,
+    32,
+    96,
+    16,
+)  # as in csrc/inference/conv.c and csrc/inference/winograd.c
+_DEPTHWISE_TILES = 10, 8, 7, 5  # as in csrc/inference/depthwise.c
+
+# Tuned on a core with 32 KiB of first-level and 512 KiB of second-level cache. Sizes are in floats.
+_CHUNK = 256  # steps of a sum that are done at a time. Longer ones are no faster, and round more
+_SMALL_WEIGHTS = 16 << 10  # stay in the cache however few pixels share them
+_CACHED_WEIGHTS = 64 << 10  # more than these do not stay in the second-level cache from one image to the next
+_ENOUGH_USES = 64  # of each weight by one image, for fetching it to cost little beside the arithmetic
+_FEW_USES = 48  # with fewer, it is better to leave a thread idle than to have every thread read all the weights
+_EVEN = 0.8  # work is shared evenly enough if the threads are busy for this share of the time
+_TILE_MEMORY = 64 << 10  # for a block of transformed Winograd tiles
+_TRANSFORM_CYCLES = 3.0  # for one vector of one Winograd plane
+_MEMORY_CYCLES = 1.0  # to fetch one weight from main memory
+_WINOGRAD_GAIN = 0.9  # it must take less than this share of the direct time, since it also takes more memory
+
+
+def _up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _even_block(count: int, most: int, multiple: int, threads: int) -> int:
+    """Return a block size of at most ``most`` that cuts ``count`` evenly, and into equal shares for the threads."""
+    blocks = _up(count, most)
+    if blocks > 1:
+        blocks = _up(blocks, threads) * threads
+    return min(most, _up(_up(count, blocks), multiple) * multiple)
+
+
+def _parts(blocks: int, units: int, threads: int) -> int:
+    """Return into how many shares to cut the output channels, so that every thread has about the same work."""
+    if blocks >= 4 * threads or blocks % threads == 0:
+        return 1
+    return min(units, threads // math.gcd(blocks, threads))
+
+
+@functools.lru_cache(maxsize=4096)
+def _direct_pieces(positions: int, taps: int, depth: int, outputs: int, groups: int, load: WorkSize) -> tuple[int, ...]:
+    """Return the block, parts, chunk_taps and chunk_depth of csrc/inference/conv.c."""
+    units = groups * max(1, _up(outputs, library.lanes()) * library.lanes() // library.panel_channels())
+    is_small = taps * depth * outputs * groups <= _SMALL_WEIGHTS
+    most = 48 if is_small else _MOST_PIXELS
+    is_uneven = units < _EVEN * _up(units, load.threads) * load.threads and positions >= _FEW_USES * load.threads
+    if is_uneven or units < load.threads or outputs * groups * taps < positions:  # share out pixels, not weights
+        most = min(most, _up(positions, 12 * load.threads) * 12)
+    block = _even_block(positions, most, 12, load.threads)
+    parts = _parts(_up(positions, block), units, load.threads)
+    if depth > _CHUNK:
+        return block, parts, 1, _up(_up(depth, _up(depth, _CHUNK)), 16) * 16
+    chunks = _up(max(taps, 1), min(_MOST_TAPS, _CHUNK // depth))
+    return block, parts, _up(max(taps, 1), chunks), depth
+
+
+def _cycles(products: int, other: float, weights: int) -> float:
+    """Estimate a kernel's time from its multiplications of vectors, its other work, and the weights that it reads."""
+    arithmetic, fetching = products / 2 + other, weights * _MEMORY_CYCLES
+    return max(arithmetic, fetching) + 0.25 * min(arithmetic, fetching)
+
+
+@functools.lru_cache(maxsize=4096)
+def _winograd_pieces(
+    extent: tuple[int, ...], depth: int, taps: int, groups: int, inputs: int, outputs: int, load: WorkSize
+) -> tuple[int, ...] | None:
+    """Return the side, block, parts and chunk of winograd.c and its scratch size, or None if it would not gain.
+
+    Args:
+        extent: Of the result.
+        depth: Of the kernel.
+        taps: Those that the direct kernel would compute.
+        groups: Their number.
+        inputs: The channels of one group.
+        outputs: The same for the result.
+        load: The images and threads of one call.
+    """
+    lanes, panel = library.lanes(), library.panel_channels()
+    vectors, steps = _up(outputs, lanes), depth * inputs
+    direct = _cycles(load.images * math.prod(extent) * taps * inputs * vectors, 0, taps * inputs * outputs)
+    options = []
+    for side in (4, 2):
+        tiles = load.images * extent[0] * _up(extent[1], side) * _up(extent[2], side)
+        planes = (side + 2) ** 2
+        transforms = tiles * planes * (_up(steps, lanes) + vectors) * _TRANSFORM_CYCLES
+        options.append((_cycles(tiles * planes * steps * vectors, transforms, planes * steps * outputs), side, tiles))
+    cycles, side, tiles = min(options)
+    if cycles > _WINOGRAD_GAIN * direct:
+        return None
+    planes, units = (side + 2) ** 2, max(1, vectors * lanes // panel)
+    most = _TILE_MEMORY // (planes * (steps + min(outputs, 64)))
+    most = max(most, 12, min(outputs // 4, 72) if outputs > 128 else 0)  # large weights need more tiles to repay them
+    block = _even_block(tiles, min(_MOST_TILES, most // 6 * 6), 6, load.threads // math.gcd(groups, load.threads))
+    chunk = max(1, 64 // panel)
+    width = min(vectors * lanes, (chunk + 1) * panel - lanes)
+    scratch = planes * (block * (steps + width) + 2 * _GAP) + 16
+    return side, block, _parts(groups * _up(tiles, block), units, load.threads), chunk, scratch
+
+
+def _live_taps(
+    phase: Phase, size: tuple[int, ...], extent: tuple[int, ...], stride: tuple[int, ...]
+) -> tuple[int, int]:
+    """Return the range of taps outside which every one reads only padding, as on a volume of depth 1."""
+    first, last = 0, 0
+    for offsets, inputs, outputs, step in zip(phase.by_axis, size, extent, stride, strict=True):
+        live = [index for index, offset in enumerate(offsets) if offset < inputs and (outputs - 1) * step + offset >= 0]
+        if not live:
+            return 0, 0
+        first, last = first * len(offsets) + live[0], last * len(offsets) + live[-1]
+    return first, last + 1
+
+
+def _add_phase(
+    builder: Builder,
+    weights: ConvolutionWeights,
+    phase: Phase,
+    blocks: tuple[Buffer | None, ...],
+    sizes: tuple[tuple[int, ...], tuple[int, ...]],
+    activation: Activation,
+    exact: bool,
+) -> None:
+    """Add the launch for one phase. ``sizes`` are the extents of the input and of the whole result."""
+    geometry, (size, whole) = weights.geometry, sizes
+    stride, extent, out_step = in_3d(geometry.stride), whole, (whole[1] * whole[2], whole[2], 1)
+    origin = phase.origin[0] * out_step[0] + phase.origin[1] * out_step[1] + phase.origin[2]
+    if geometry.transposed:
+        extent = tuple(
+            _up(length - start, step) for length, start, step in zip(whole, phase.origin, stride, strict=True)
+        )
+        out_step = (out_step[0] * stride[0], out_step[1] * stride[1], stride[2])
+        stride = (1, 1, 1)
+        if min(extent) < 1:
+            return
+    groups, taps, pixels = geometry.groups, len(phase.offsets) // 3, math.prod(extent)
+    depth = weights.inputs // groups * (geometry.kernel[-1] if weights.by_rows else 1)
+    outputs = weights.outputs // groups
+    if geometry.is_pointwise and size == extent:  # one long row has less bookkeeping than many short ones
+        size = extent = (1, 1, pixels)
+        first_tap, end_tap = 0, 1
+    else:
+        first_tap, end_tap = _live_taps(phase, size, extent, stride)
+    may_tile = not (exact or builder.careful) and weights.suits_winograd
+
+    def arguments(load: WorkSize) -> tuple[str, bytes]:
+        kernel_depth, live = len(phase.by_axis[0]), end_tap - first_tap
+        tiling = _winograd_pieces(extent, kernel_depth, live, groups, depth, outputs, load) if may_tile else None
+        if tiling is not None:
+            side, block, parts, chunk, scratch = tiling
+            builder.scratch = max(builder.scratch, scratch)
+            padding = [-offsets[0] for offsets in phase.by_axis]
+            addresses = weights.winograd(side).data_ptr(), weights.bias, weights.zeros
+            shape = (side, *size, *extent, *padding, kernel_depth, groups, depth, outputs)
+            return "al_winograd", _WINOGRAD.pack(*shape, *addresses, block, parts, chunk, *activation)
+        pieces = _direct_pieces(load.images * pixels, live, depth, outputs, groups, load)
+        shape = (*size, *extent, *stride, *out_step, origin, phase.offsets.buffer_info()[0], taps, first_tap, end_tap)
+        addresses = phase.packed.data_ptr(), weights.bias, weights.zeros
+        return "al_conv", _CONV.pack(*shape, groups, depth, outputs, *addresses, weights.narrow, *pieces, *activation)
+
+    # Threads wait for each other after a shared launch, so it has to save them much reading.
+    weight_count, reuse = taps * depth * weights.outputs, pixels
+    if may_tile:
+        weight_count, reuse = 4 * weight_count, pixels // 16
+    rereads = reuse < _ENOUGH_USES and weight_count > _CACHED_WEIGHTS
+    underfills = pixels < 6 and (builder.batch or 0) >= 16  # as when each row of a matrix counts as an image
+    builder.launches.append(KernelCall(blocks, arguments, shared=rereads or underfills))
+
+
+def _add_depthwise(
+    builder: Builder, weights: ConvolutionWeights, out: PlannedTensor, x: PlannedTensor, activation: Activation
+) -> None:
+    geometry, width = weights.geometry, out.shape[-1]
+    if weights.outputs > weights.inputs:
+        x = moves.repeat_channels(builder, x, weights.outputs // weights.inputs)
+    assert weights.depthwise is not None
+    tile = min(_DEPTHWISE_TILES, key=lambda outputs: _up(width, outputs) * (outputs + 1))
+    padding = geometry.padding
+    if geometry.transposed:  # its taps were packed in reverse
+        axes = zip(geometry.kernel, geometry.dilation, padding, strict=True)
+        padding = tuple((taps - 1) * gap - pad for taps, gap, pad in axes)
+    channels = weights.outputs, weights.inputs // geometry.groups
+    settings = *in_3d(geometry.kernel), *in_3d(geometry.stride), *in_3d(padding, 0), *in_3d(geometry.dilation)
+    addresses = weights.depthwise.data_ptr(), weights.bias, weights.zeros
+    sizes = *in_3d(x.extent), *in_3d(out.extent)
+    arguments = _DEPTHWISE.pack(*sizes, *settings, *channels, *addresses, tile, *activation)
+    builder.launches.append(KernelCall((out.block, x.block), ("al_depthwise", arguments)))
+
+
+def convolve(
+    builder: Builder,
+    weights: ConvolutionWeights,
+    x: PlannedTensor,
+    residual: PlannedTensor | None = None,
+    activation: Activation = NO_ACTIVATION,
+    exact: bool = False,
+) -> PlannedTensor:
+    """Add ``activation(convolution(x) + residual)`` to a program, and return its result.
+
+    Args:
+        builder: The program.
+        weights: The convolution.
+        x: Its input, with the channels on its second axis.
+        residual: Something of the result's shape, or None.
+        activation: What is applied last.
+        exact: Whether zeros in the input must give exact zeros, which rules out Winograd's algorithm.
+
+    Raises:
+        Declined: If torch would refuse these shapes, the result is empty, or the residual broadcasts.
+    """
+    geometry = weights.geometry
+    shape = result_shape(geometry, weights.inputs, weights.outputs, x.shape)
+    if shape is None or (residual is not None and residual.shape != shape):
+        raise Declined("the shapes do not fit")
+    out = new_value(shape[0], shape[1], shape[2:])
+    if weights.depthwise is not None:
+        if residual is None:
+            _add_depthwise(builder, weights, out, x, activation)
+        else:
+            builder.launches.append(
+                elementwise(out.block, convolve(builder, weights, x).block, None, residual.block, activation)
+            )
+        return out
+    if weights.by_rows:
+        columns = np.arange(-geometry.padding[-1], x.shape[-1] + geometry.padding[-1])
+        columns[columns >= x.shape[-1]] = -1
+        positions: list[Any] = [*map(range, x.extent[:-1]), columns]
+        padded = new_value(shape[0], weights.inputs, tuple(map(len, positions)))
+        builder.gather(padded, x, positions)
+        x = padded
+    blocks = out.block, x.block, None if residual is None else residual.block
+    for phase in weights.phases:
+        _add_phase(builder, weights, phase, blocks, (in_3d(x.extent), in_3d(out.extent)), activation, exact)
+    return out

@@ -1,0 +1,144 @@
+"""Native norms for inference: a BatchNorm with no convolution before it, GroupNorm, InstanceNorm and LayerNorm."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from autolayout.capture.program import tensor_meta
+from autolayout.implementations.native import layer, library
+from autolayout.implementations.native.ops import activations
+from autolayout.implementations.native.ops.products import FusedChain, with_any_activation
+from autolayout.implementations.native.ops.weights import Vectors
+from autolayout.implementations.native.planner.builder import NO_ACTIVATION, Builder, KernelCall, constant, elementwise
+from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, new_value
+from autolayout.implementations.patterns import conv as conv_patterns
+from autolayout.implementations.patterns import norm as norm_patterns
+from autolayout.implementations.patterns.finite import has_finite_norm
+from autolayout.layers.graph_view import GraphView
+from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.rules import argument
+from autolayout.layers.site import Site
+
+_GROUP_NORM, _LAYER_NORM = struct.Struct("4q d 2Q"), struct.Struct("2q d 2Q")
+_GROUP_NORMS = norm_patterns.group_norm_pattern(activations.NAMES)
+_CHUNK_FLOATS = 8192  # read once for all of a chunk's channels, so they should fit the first-level cache
+
+
+@dataclass(frozen=True)
+class _LayerNorm:
+    channels: int
+    weight: fx.Node | None
+    bias: fx.Node | None
+    eps: float
+
+
+def _find(graph: GraphView, node: fx.Node) -> Match | None:
+    if graph.training:
+        return None
+    if node.target is not F.layer_norm:
+        return with_any_activation(graph, conv_patterns.NORM.find(graph, node)) or _GROUP_NORMS.find(graph, node)
+    x, shape, eps = argument(node, 0, "input"), argument(node, 1, "normalized_shape"), argument(node, 4, "eps", 1e-5)
+    weight, bias = argument(node, 2, "weight"), argument(node, 3, "bias")
+    one_axis = isinstance(shape, (list, tuple)) and len(shape) == 1 and type(shape[0]) is int
+    if not one_axis or type(eps) not in (int, float) or graph.is_fixed(x) or not tensor_meta(x):
+        return None
+    if not (graph.is_constant(weight) and graph.is_constant(bias)):
+        return None
+    return Match((node,), node, detail=_LayerNorm(shape[0], weight, bias, eps))
+
+
+def _affine(gain: torch.Tensor | None, offset: torch.Tensor | None) -> Vectors:
+    return Vectors(1.0 if gain is None else gain, 0.0 if offset is None else offset)
+
+
+def _per_channel(vectors: Vectors, channels: int) -> list[torch.Tensor]:
+    """Return a norm's gain and offset, or its scale and shift."""
+    tensors = [vectors.per_channel(index, channels) for index in range(2)]
+    if any(shape and shape.numel() != channels for shape in vectors.shapes):
+        raise Declined("torch refuses this number of channels")
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _build_batch_norm(site: Site, fused: FusedChain) -> layer.NativeLayer:
+    def derive(*values: Any) -> Vectors | tuple:
+        scale, shift = conv_patterns.fold(fused.chain, site.output, iter(values))
+        return Vectors(scale, shift) if has_finite_norm(scale) and has_finite_norm(shift) else ()
+
+    def plan(builder: Builder, vectors: Vectors, given: Any) -> PlannedTensor:
+        x = builder.operand(given)
+        scale, shift = map(constant, _per_channel(vectors, x.shape[1]))
+        out = new_value(x.shape[0], x.shape[1], x.extent)
+        builder.launches.append(elementwise(out.block, x.block, scale, shift, fused.activation))
+        return out
+
+    return layer.NativeLayer(site, plan, site.derived(derive, fused.chain.constants), ignores_layout=True)
+
+
+def _build_group_norm(site: Site, chain: norm_patterns.FusedNorm) -> layer.NativeLayer:
+    activation, has_residual = activations.encode(chain.epilogue), chain.epilogue.residual is not None
+
+    def plan(builder: Builder, vectors: Vectors, *inputs: Any) -> PlannedTensor:
+        x = builder.operand(inputs[0])
+        residual = builder.operand(inputs[-1]) if has_residual else None
+        pixels, channels = x.block.pixels, x.shape[1]
+        groups = chain.groups or channels
+        if builder.careful or pixels < 2 or channels % groups or (residual is not None and residual.shape != x.shape):
+            raise Declined("it is for finite images of several pixels")
+        gain, offset = _per_channel(vectors, channels)
+        chunk = min(256, max(64, _CHUNK_FLOATS // channels))
+        arguments = _GROUP_NORM.pack(pixels, channels, chunk, groups, chain.eps, gain.data_ptr(), offset.data_ptr())
+        moments, affine = Buffer(-(-pixels // chunk), 2 * channels), Buffer(1, 2 * channels)
+        scale, shift = affine.slice(0, channels), affine.slice(channels, channels)
+        out = new_value(x.shape[0], channels, x.extent)
+        builder.launches += [
+            KernelCall((moments, x.block), ("al_moments", arguments)),
+            KernelCall((affine, moments), ("al_group_scale", arguments)),
+            elementwise(out.block, x.block, scale, shift, NO_ACTIVATION if has_residual else activation),
+        ]
+        if residual is None:
+            return out
+        total = new_value(x.shape[0], channels, x.extent)
+        builder.launches.append(elementwise(total.block, out.block, None, residual.block, activation))
+        return total
+
+    return layer.NativeLayer(site, plan, site.derived(_affine, [chain.weight, chain.bias]))
+
+
+def _build_layer_norm(site: Site, norm: _LayerNorm) -> layer.NativeLayer:
+    def plan(builder: Builder, vectors: Vectors, given: Any) -> PlannedTensor:
+        x = builder.operand(given, last=True)
+        if x.shape[-1] != norm.channels:
+            raise Declined("torch refuses this number of channels")
+        gain, offset = _per_channel(vectors, norm.channels)
+        out = new_value(x.shape[0], norm.channels, x.extent, last=True)
+        arguments = _LAYER_NORM.pack(x.block.pixels, norm.channels, norm.eps, gain.data_ptr(), offset.data_ptr())
+        builder.launches.append(KernelCall((out.block, x.block), ("al_layer_norm", arguments)))
+        return out
+
+    return layer.NativeLayer(site, plan, site.derived(_affine, [norm.weight, norm.bias]), ignores_layout=True)
+
+
+def _check(site: Site) -> str | None:
+    if isinstance(site.detail, _LayerNorm) and site.detail.channels < library.lanes():
+        return "it has fewer channels than a vector has lanes"
+    return layer.check(site) if site.caches_weights else "it keeps derived weights, and cache_weights is False"
+
+
+def _build(site: Site) -> layer.NativeLayer:
+    if isinstance(site.detail, FusedChain):
+        return _build_batch_norm(site, site.detail)
+    if isinstance(site.detail, _LayerNorm):
+        return _build_layer_norm(site, site.detail)
+    return _build_group_norm(site, site.detail)
+
+
+def add_entries() -> None:
+    """Register this file's implementation."""
+    pattern = Pattern("BatchNorm, GroupNorm or InstanceNorm + activation, or LayerNorm", _find)
+    layer.add("native_norm", pattern, _build, "Normalizes and activates inside a native region.", check=_check)

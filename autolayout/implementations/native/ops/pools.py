@@ -1,0 +1,210 @@
+"""Native pooling: max, average, adaptive, and reductions over the spatial axes."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from autolayout.capture.program import tensor_meta, values_in
+from autolayout.implementations.native import layer, library
+from autolayout.implementations.native.planner.builder import Builder, KernelCall, WorkSize
+from autolayout.implementations.native.planner.values import Declined, PlannedTensor, in_3d, new_value
+from autolayout.layers.graph_view import GraphView
+from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.rules import argument, kind, per_axis
+from autolayout.layers.site import Site
+
+_POOL = struct.Struct("6q 3q Q")
+_AVERAGE, _MAXIMUM, _LENGTH = range(3)  # the reductions of csrc/inference/pool.c
+Windows = tuple[tuple[int, int, int], ...]  # along one axis: where each begins and ends, and what it divides by
+
+
+@dataclass(frozen=True)
+class _Length:
+    """A Euclidean norm over all spatial axes. ``last`` says that the channels come after those."""
+
+    axes: list[int]
+    keepdim: bool
+    last: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _sliding(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool, counts_padding: bool) -> Windows:
+    if min(kernel, stride) < 1 or not 0 <= 2 * padding <= kernel:
+        raise Declined("torch refuses it")
+    count = (size + 2 * padding - kernel + (stride - 1) * ceil_mode) // stride + 1
+    if ceil_mode and (count - 1) * stride >= size + padding:  # the last window must start inside the image
+        count -= 1
+    windows = []
+    for start in range(-padding, count * stride - padding, stride):
+        begin, end = max(start, 0), min(start + kernel, size)
+        windows.append((begin, end, min(start + kernel, size + padding) - start if counts_padding else end - begin))
+    return tuple(windows)
+
+
+@functools.lru_cache(maxsize=1024)
+def _adaptive(size: int, count: int) -> Windows:
+    edges = [(index * size // count, -(-(index + 1) * size // count)) for index in range(count)]
+    return tuple((begin, end, end - begin) for begin, end in edges)
+
+
+def _pool(builder: Builder, x: PlannedTensor, axes: list[Windows], reduction: int) -> PlannedTensor:
+    out = new_value(x.shape[0], x.block.channels, tuple(map(len, axes)), x.last)
+    windows = [(0, 1, 1)] * (3 - len(axes)) + [window for axis in axes for window in axis]
+    table = builder.table(windows)
+    size, extent, channels = in_3d(x.extent), in_3d(out.extent), x.block.channels
+
+    def arguments(load: WorkSize) -> tuple[str, bytes]:
+        rows, groups = load.images * extent[0] * extent[1], max(1, channels // (4 * library.lanes()))
+        parts = min(groups, -(-load.threads // rows))
+        return "al_pool", _POOL.pack(*size, *extent, channels, reduction, parts, table)
+
+    builder.launches.append(KernelCall((out.block, x.block), arguments))
+    return out
+
+
+def _numbers(x: PlannedTensor, rank: int, value: Any) -> tuple[int, ...]:
+    numbers = per_axis(value, rank)
+    if len(x.extent) != rank or len(numbers) != rank or not all(type(number) is int for number in numbers):
+        raise Declined("its settings do not fit its rank")
+    return numbers
+
+
+def _slide(
+    builder: Builder,
+    x: PlannedTensor,
+    rank: int,
+    settings: tuple,
+    ceil_mode: bool,
+    counts_padding: bool,
+    reduction: int,
+) -> PlannedTensor:
+    kernel, stride, padding = settings
+    kernel, stride, padding = (_numbers(x, rank, value) for value in (kernel, stride or kernel, padding))
+    if rank == 3 and any(size < taps for size, taps in zip(x.extent, kernel, strict=True)):
+        raise Declined("torch may refuse a volume that is smaller than the kernel")
+    axes = zip(x.extent, kernel, stride, padding, strict=True)
+    return _pool(builder, x, [_sliding(*axis, bool(ceil_mode), bool(counts_padding)) for axis in axes], reduction)
+
+
+def _max_pool(
+    rank: int,
+    builder: Builder,
+    x: PlannedTensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> PlannedTensor:
+    if set(_numbers(x, rank, dilation)) != {1} or return_indices:
+        raise Declined("it is dilated, or returns indices")
+    return _slide(builder, x, rank, (kernel_size, stride, padding), ceil_mode, False, reduction=_MAXIMUM)
+
+
+def _avg_pool(
+    rank: int,
+    builder: Builder,
+    x: PlannedTensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> PlannedTensor:
+    if divisor_override is not None:
+        raise Declined("it has its own divisor")
+    return _slide(builder, x, rank, (kernel_size, stride, padding), ceil_mode, count_include_pad, reduction=_AVERAGE)
+
+
+def _adaptive_pool(
+    rank: int, reduction: int, builder: Builder, x: PlannedTensor, output_size: Any, return_indices: bool = False
+) -> PlannedTensor:
+    if isinstance(output_size, (list, tuple)) and len(output_size) != rank:
+        raise Declined("torch refuses it")
+    wanted = [
+        size if count is None else count for size, count in zip(x.extent, per_axis(output_size, rank), strict=False)
+    ]
+    counts = _numbers(x, rank, wanted)
+    if return_indices:
+        raise Declined("it returns indices")
+    return _pool(builder, x, [_adaptive(size, count) for size, count in zip(x.extent, counts, strict=True)], reduction)
+
+
+def _reduce(reduction: int, builder: Builder, x: PlannedTensor, dim: Any, keepdim: bool = False) -> PlannedTensor:
+    first = 1 if x.last else 2  # the first spatial axis
+    reduced = {axis % len(x.shape) for axis in values_in(dim)}
+    axes = [_adaptive(size, 1 if axis in reduced else size) for axis, size in enumerate(x.extent, first)]
+    out = _pool(builder, x, axes, reduction)
+    if keepdim:
+        return out
+    return PlannedTensor(out.block, tuple(size for axis, size in enumerate(out.shape) if axis not in reduced), x.last)
+
+
+def _is_euclidean(node: fx.Node) -> bool:
+    order = argument(node, 1, "p" if kind(node) == "norm" else "ord", 2)
+    return order in (2, "fro") and node.kwargs.get("dtype") is None and node.kwargs.get("out") is None
+
+
+def _find_length(graph: GraphView, node: fx.Node) -> Match | None:
+    """Match the Euclidean norm of each channel, as ConvNeXt V2 takes it. The channels may also be the last axis."""
+    x: Any = argument(node, 0, "input")
+    meta, axes = tensor_meta(x), list(values_in(argument(node, 2, "dim")))
+    if graph.training or not meta or node.all_input_nodes != [x] or len(node.args) > 4 or node in graph.barriers:
+        return None
+    if graph.is_fixed(x) or not _is_euclidean(node) or any(type(axis) is not int for axis in axes):
+        return None
+    rank, last = len(meta.shape), x not in graph.images
+    spatial = list(range(1, rank - 1) if last else range(2, rank))
+    if not spatial or sorted(axis % rank for axis in axes) != spatial:
+        return None
+    return Match((node,), node, detail=_Length(spatial, bool(argument(node, 3, "keepdim", False)), last))
+
+
+_PLANNERS: dict[str, Callable[..., PlannedTensor]] = {
+    "mean": functools.partial(_reduce, _AVERAGE),
+    "amax": functools.partial(_reduce, _MAXIMUM),
+}
+for _rank in (2, 3):
+    _PLANNERS[f"max_pool{_rank}d"] = functools.partial(_max_pool, _rank)
+    _PLANNERS[f"avg_pool{_rank}d"] = functools.partial(_avg_pool, _rank)
+    _PLANNERS[f"adaptive_avg_pool{_rank}d"] = functools.partial(_adaptive_pool, _rank, _AVERAGE)
+    _PLANNERS[f"adaptive_max_pool{_rank}d"] = functools.partial(_adaptive_pool, _rank, _MAXIMUM)
+
+
+def _find(graph: GraphView, node: fx.Node) -> Match | None:
+    if kind(node) in ("norm", "linalg_vector_norm"):
+        return _find_length(graph, node)
+    match = layer.find_operator(_PLANNERS, graph, node)
+    if match is None or kind(node) not in ("mean", "amax"):
+        return match
+    x, axes = tensor_meta(node.args[0]), values_in(argument(node, 1, "dim"))
+    is_spatial = x and axes and all(type(axis) is int and axis % len(x.shape) >= 2 for axis in axes)
+    return match if is_spatial else None
+
+
+def _build(site: Site) -> layer.NativeLayer:
+    length = site.detail
+    if not isinstance(length, _Length):
+        return layer.build_operator(site)
+
+    def plan(builder: Builder, weights: None, given: Any) -> PlannedTensor:
+        x = builder.operand(given, length.last)
+        if len(x.extent) != len(length.axes):
+            raise Declined("it has another rank than the sample's")
+        return _reduce(_LENGTH, builder, x, length.axes, length.keepdim)
+
+    return layer.NativeLayer(site, plan)
+
+
+def add_entries() -> None:
+    """Register this file's implementation."""
+    pattern = Pattern("pooling, or a mean, maximum or norm over spatial axes", _find)
+    layer.add("native_pool", pattern, _build, "Pools inside a native region.")

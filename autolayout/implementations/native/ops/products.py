@@ -1,0 +1,136 @@
+"""``native_conv`` and ``native_linear``: the layers that are matrix products, with all that fuses into them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from autolayout.implementations.native import layer, library
+from autolayout.implementations.native.ops import moves
+from autolayout.implementations.native.ops.activations import activation_of, take_activation
+from autolayout.implementations.native.ops.convolution import convolve
+from autolayout.implementations.native.ops.weights import ConvolutionWeights, suits_depthwise
+from autolayout.implementations.native.planner.builder import Activation, Builder
+from autolayout.implementations.native.planner.values import PlannedTensor
+from autolayout.implementations.patterns import conv as conv_patterns
+from autolayout.implementations.patterns.activations import NONE
+from autolayout.implementations.patterns.exact_zeros import needs_exact_zeros
+from autolayout.implementations.patterns.finite import has_finite_norm
+from autolayout.implementations.patterns.geometry import pointwise
+from autolayout.implementations.portable.upsampling import UPSAMPLED
+from autolayout.layers.graph_view import GraphView
+from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.site import Site
+from autolayout.plan.records import LAYOUTS
+
+_MOST_PHASES = 256
+
+
+@dataclass(frozen=True)
+class FusedChain:
+    """A FusedConv, with its activation as the native kernels take it."""
+
+    chain: conv_patterns.FusedConv
+    activation: Activation
+
+
+def with_any_activation(graph: GraphView, match: Match | None) -> Match | None:
+    """Return a convolution's match, with a FusedChain for its detail, grown by an activation that only we can fuse."""
+    if match is None:
+        return None
+    nodes = list(match.nodes)
+    if match.detail.activation is NONE:
+        activation: Activation | None = take_activation(graph, nodes)
+    else:
+        activation = activation_of(graph, nodes[-1], nodes[-2])
+    return activation and Match(tuple(nodes), nodes[-1], detail=FusedChain(match.detail, activation))  # type: ignore[return-value]
+
+
+def _find_convolution(graph: GraphView, node: fx.Node) -> Match | None:
+    # upsampled_conv makes one layer of a resize and its convolution, so the same layer is offered here.
+    return with_any_activation(graph, conv_patterns.CONVOLUTION.find(graph, node) or UPSAMPLED.find(graph, node))
+
+
+def _check_convolution(site: Site) -> str | None:
+    geometry, inputs, outputs = site.detail.chain.geometry, site.input.shape[1], site.output.shape[1]
+    if geometry.transposed and math.prod(geometry.stride) > _MOST_PHASES:
+        return "its stride is too large"
+    if (
+        geometry.groups > 8
+        and outputs // geometry.groups < library.lanes() // 2
+        and not suits_depthwise(geometry, inputs, outputs)
+    ):
+        return "its groups have too few channels to fill a vector"
+    head = site.nodes[0]
+    if head is site.detail.chain.input and not set(head.all_input_nodes) <= set(site.inputs):
+        return "the size to resize to comes from the model's attributes"
+    return layer.check(site)
+
+
+def _build_convolution(site: Site) -> layer.NativeLayer:
+    chain, activation, output = site.detail.chain, site.detail.activation, site.output
+    has_residual, exact, head = chain.residual is not None, needs_exact_zeros(site), site.nodes[0]
+    resize = layer.operator_plan(moves.interpolate, head) if head is chain.input else None
+
+    def derive(*values: Any) -> ConvolutionWeights | tuple:
+        weight, bias = conv_patterns.fold(chain, output, iter(values))
+        # Folding, and skipping the padding, would move a NaN in the weights elsewhere. torch runs those.
+        return (
+            ConvolutionWeights(weight, bias, chain.geometry)
+            if has_finite_norm(weight) and has_finite_norm(bias)
+            else ()
+        )
+
+    def plan(builder: Builder, weights: ConvolutionWeights, *inputs: Any) -> PlannedTensor:
+        residual = builder.operand(inputs[-1]) if has_residual else None
+        x = inputs[0] if resize is None else resize(builder, None, *inputs[: len(head.all_input_nodes)])
+        return convolve(builder, weights, builder.operand(x), residual, activation, exact)
+
+    return layer.NativeLayer(site, plan, site.derived(derive, chain.constants), ignores_layout=True)
+
+
+def _find_linear(graph: GraphView, node: fx.Node) -> Match | None:
+    constants = conv_patterns.linear_constants(graph, node)
+    if constants is None:
+        return None
+    nodes = [node]
+    activation = take_activation(graph, nodes)
+    return Match(tuple(nodes), nodes[-1], detail=(*constants, activation))
+
+
+def _build_linear(site: Site) -> layer.NativeLayer:
+    *constants, activation = site.detail
+
+    def derive(weight: torch.Tensor, bias: torch.Tensor | None) -> ConvolutionWeights:
+        return ConvolutionWeights(weight.unsqueeze(2), bias, pointwise(1))
+
+    def plan(builder: Builder, weights: ConvolutionWeights, given: Any) -> PlannedTensor:
+        x = builder.operand(given, last=True)
+        row = PlannedTensor(x.block, (x.shape[0], x.shape[-1], x.block.pixels))
+        out = convolve(builder, weights, row, activation=activation)
+        return PlannedTensor(out.block, (*x.shape[:-1], weights.outputs), last=True)
+
+    return layer.NativeLayer(site, plan, site.derived(derive, constants), ignores_layout=True)
+
+
+def add_entries() -> None:
+    """Register this file's implementations."""
+    layer.add(
+        "native_linear",
+        Pattern("Linear + activation", _find_linear),
+        _build_linear,
+        "A matrix product on packed weights with the activation fused, inside a native region.",
+        layouts=LAYOUTS,
+    )
+    layer.add(
+        "native_conv",
+        Pattern(conv_patterns.CONVOLUTION.description, _find_convolution),
+        _build_convolution,
+        "A convolution with its norm, residual and activation, by the best algorithm for each input size. "
+        "Neighbouring native layers run in one call.",
+        check=_check_convolution,
+    )

@@ -1,0 +1,221 @@
+"""Weights in the forms that the native kernels read. One packing serves every input size."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import itertools
+import math
+import struct
+from dataclasses import dataclass
+
+import torch
+
+from autolayout.implementations.native import library
+from autolayout.implementations.native.planner.values import in_3d
+from autolayout.implementations.patterns.geometry import Geometry
+
+_PACK, _WINOGRAD = struct.Struct("2Q 4q 3q Q"), struct.Struct("2Q 5q")
+_MOST_DEPTHWISE_TAPS = 1024  # as in csrc/inference/depthwise.c
+_SUMMING_COST = 6  # of adding up a vector's lanes and storing the sum, in multiplications of vectors
+_serials = itertools.count(1)
+
+
+def _floats(count: int) -> torch.Tensor:
+    return torch.empty(count, dtype=torch.float32, device="cpu")
+
+
+def _call(name: str, arguments: bytes) -> None:
+    library.function(name, ctypes.c_char_p, ctypes.c_int64)(arguments, torch.get_num_threads())
+
+
+class Weights:
+    """What one layer derives from the model's weights. ``serial`` tells it from any that was derived before."""
+
+    def __init__(self) -> None:
+        self.serial = next(_serials)
+
+
+class Vectors(Weights):
+    """Copies of a layer's small constants, such as a gain for each channel. A number counts as a tensor of rank 0."""
+
+    def __init__(self, *constants: torch.Tensor | float) -> None:
+        super().__init__()
+        tensors = [torch.as_tensor(value, dtype=torch.float32, device="cpu") for value in constants]
+        self.shapes = [tensor.shape for tensor in tensors]
+        self._flat = [tensor.detach().flatten().clone() for tensor in tensors]
+        self._repeated: dict[tuple[int, int], torch.Tensor] = {}
+
+    def per_channel(self, index: int, channels: int) -> torch.Tensor | None:
+        """Return one constant with a value for each channel, or None if it has another number of them."""
+        flat = self._flat[index]
+        if len(flat) == channels:
+            return flat
+        if len(flat) != 1:
+            return None
+        if (index, channels) not in self._repeated:
+            self._repeated.setdefault((index, channels), flat.repeat(channels))
+        return self._repeated[index, channels]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._flat)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The taps that make one set of outputs. A transposed convolution has one for each remainder of its stride.
+
+    Attributes:
+        origin: Its first output along each of three axes.
+        by_axis: For each axis, the offset of each tap into the input, in rising order.
+        offsets: The same as a table of (depth, height, width) for each tap.
+        packed: Its weights.
+    """
+
+    origin: tuple[int, ...]
+    by_axis: tuple[tuple[int, ...], ...]
+    offsets: array.array
+    packed: torch.Tensor
+
+
+def _axis_phases(taps: int, stride: int, pad: int, gap: int, transposed: bool) -> list[list[tuple[int, int]]]:
+    """Return, for each phase along one axis, its taps as (offset into the input, index into the kernel)."""
+    if not transposed:
+        return [[(tap * gap - pad, tap) for tap in range(taps)]]
+    return [
+        sorted(
+            ((rest + pad - tap * gap) // stride, tap) for tap in range(taps) if (rest + pad - tap * gap) % stride == 0
+        )
+        for rest in range(stride)
+    ]
+
+
+def suits_depthwise(geometry: Geometry, inputs: int, outputs: int) -> bool:
+    """Return whether csrc/inference/depthwise.c should take a convolution with these total numbers of channels."""
+    lanes, members = library.lanes(), inputs // geometry.groups
+    if geometry.groups == 1 or math.prod(geometry.kernel) > _MOST_DEPTHWISE_TAPS:
+        return False
+    if inputs != outputs:  # with a few filters for each channel, the channels are repeated first
+        return members == 1 and not geometry.transposed and outputs // inputs < lanes
+    if geometry.transposed and (set(geometry.stride) != {1} or any(geometry.output_padding)):
+        return False
+    return members == 1 or (lanes % members == 0 and inputs >= lanes)
+
+
+def _suits_narrow(geometry: Geometry, inputs: int, outputs: int) -> bool:
+    """Return whether csrc/common/narrow.c needs fewer instructions than a product whose one vector is not full."""
+    lanes, steps = library.lanes(), inputs * math.prod(geometry.kernel)
+    if geometry.transposed:
+        steps //= math.prod(geometry.stride)  # for each phase
+    return geometry.groups == 1 and inputs % lanes == 0 and outputs * (steps // lanes + _SUMMING_COST) < steps
+
+
+class ConvolutionWeights(Weights):
+    """A convolution's float32 weight, of any strides, and its bias, packed for the kernel that suits its geometry.
+
+    Attributes:
+        inputs: Its input channels, over all groups.
+        outputs: Its output channels, over all groups.
+        depthwise: The weights for csrc/inference/depthwise.c, or None.
+        phases: Otherwise, those for csrc/inference/conv.c.
+        narrow: Whether the phases are packed for csrc/common/narrow.c.
+        by_rows: Whether one tap reads a whole row of the kernel, from an input that is padded beforehand. With few
+            input channels that keeps the inner loop long.
+    """
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, geometry: Geometry) -> None:
+        super().__init__()
+        lanes, groups, weight = library.lanes(), geometry.groups, weight.detach()
+        self.geometry = geometry
+        self.outputs, self.inputs = weight.shape[0], weight.shape[1] * groups
+        if geometry.transposed:
+            self.inputs, self.outputs = self.outputs, self.inputs
+        self.by_rows = (
+            groups == 1 and self.inputs < 16 and not geometry.transposed and geometry.dilation[-1] == 1
+        ) and geometry.kernel[-1] > 1
+        self.narrow = _suits_narrow(geometry, self.inputs, self.outputs)
+        # The bias, with room for a last vector to be read whole, and then the zeros that padding reads.
+        zeros = max(self.outputs, self.inputs * (geometry.kernel[-1] if self.by_rows else 1))
+        self._vectors = _floats(self.outputs + lanes + zeros).zero_()
+        if bias is not None:
+            self._vectors[: self.outputs] = bias.detach()
+        self.bias = self._vectors.data_ptr()
+        self.zeros = self.bias + 4 * (self.outputs + lanes)
+        self.depthwise = self._pack_depthwise(weight) if suits_depthwise(geometry, self.inputs, self.outputs) else None
+        self.phases = self._pack_phases(weight) if self.depthwise is None else []
+        self._winograd: dict[int, torch.Tensor] = {}
+
+    def _pack_depthwise(self, weight: torch.Tensor) -> torch.Tensor:
+        lanes, filters = library.lanes(), weight.flatten(2)
+        if self.geometry.transposed:  # at stride 1, that is an ordinary convolution with the taps in reverse
+            filters = filters.unflatten(0, (self.geometry.groups, -1)).transpose(1, 2).flatten(0, 1).flip(2)
+        whole = self.outputs // lanes * lanes
+        if not whole:
+            filters = torch.cat([filters, filters.new_zeros(lanes - self.outputs, *filters.shape[1:])])
+        elif whole < self.outputs:  # the last vector overlaps the one before it
+            filters = torch.cat([filters[:whole], filters[-lanes:]])
+        return filters.unflatten(0, (-1, lanes)).permute(0, 3, 2, 1).clone(memory_format=torch.contiguous_format)
+
+    def _pack_phases(self, weight: torch.Tensor) -> list[Phase]:
+        geometry = self.geometry
+        settings = in_3d(geometry.kernel), in_3d(geometry.stride), in_3d(geometry.padding, 0), in_3d(geometry.dilation)
+        axes = [_axis_phases(*axis, geometry.transposed) for axis in zip(*settings, strict=True)]
+        strides, phases = in_3d(weight.stride()[2:], 0), []
+        for origin in itertools.product(*(range(len(axis)) for axis in axes)):
+            depths, heights, widths = (axis[index] for axis, index in zip(axes, origin, strict=True))
+            sources = [
+                z * strides[0] + y * strides[1] + x * strides[2]
+                for _, z in depths
+                for _, y in heights
+                for _, x in widths
+            ]
+            by_axis = tuple(tuple(offset for offset, _ in taps) for taps in (depths, heights, widths))
+            if self.by_rows:
+                by_axis = (*by_axis[:2], (0,))
+            offsets = array.array("q", itertools.chain.from_iterable(itertools.product(*by_axis)))
+            phases.append(Phase(origin, by_axis, offsets, self._pack(weight, sources)))
+        return phases
+
+    def _pack(self, weight: torch.Tensor, tap_offsets: list[int]) -> torch.Tensor:
+        lanes, groups = library.lanes(), self.geometry.groups
+        inputs, outputs = self.inputs // groups, self.outputs // groups
+        output_stride, input_stride = weight.stride()[1::-1] if self.geometry.transposed else weight.stride()[:2]
+        if self.narrow:
+            shape, strides = (inputs // lanes, outputs, lanes), (lanes * input_stride, output_stride, input_stride)
+            taps = [weight.as_strided(shape, strides, weight.storage_offset() + offset) for offset in tap_offsets]
+            return torch.stack(taps).contiguous() if taps else _floats(1)
+        packed = _floats(max(1, groups * len(tap_offsets) * inputs * -(-outputs // lanes) * lanes))
+        table = array.array("q", tap_offsets)
+        sizes = groups, outputs, inputs, len(table)
+        strides = weight.stride(0) * (weight.shape[0] // groups), output_stride, input_stride
+        _call(
+            "al_pack", _PACK.pack(packed.data_ptr(), library.readable(weight), *sizes, *strides, table.buffer_info()[0])
+        )
+        return packed
+
+    @property
+    def suits_winograd(self) -> bool:
+        """Whether it is of stride 1 and 3x3 in its last two axes, and its groups have channels to fill vectors."""
+        if set(self.geometry.stride) != {1} or set(self.geometry.dilation) != {1}:
+            return False
+        return self.geometry.kernel[-2:] == (3, 3) and min(self.inputs, self.outputs) >= 16 * self.geometry.groups
+
+    def _transform_arguments(self, side: int, address: int) -> bytes:
+        """Return the arguments of ``al_winograd_weights``, for writing the transformed weights to an address."""
+        groups, depth = self.geometry.groups, in_3d(self.geometry.kernel)[0]
+        sizes = side, depth, groups, self.inputs // groups, self.outputs // groups
+        return _WINOGRAD.pack(address, self.phases[0].packed.data_ptr(), *sizes)
+
+    def winograd(self, side: int) -> torch.Tensor:
+        """Return the weights for Winograd tiles of this side. They are made when a size first calls for them."""
+        if side not in self._winograd:
+            transformed = _floats(len(self.phases[0].packed) // 9 * (side + 2) ** 2)
+            _call("al_winograd_weights", self._transform_arguments(side, transformed.data_ptr()))
+            self._winograd.setdefault(side, transformed)  # another thread's program may already point at its own
+        return self._winograd[side]
+
+    @property
+    def nbytes(self) -> int:
+        tensors = [self.depthwise, *(phase.packed for phase in self.phases), *self._winograd.values()]
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)

@@ -1,0 +1,198 @@
+"""Run a sequence of layers as native programs, planned anew for each size of input.
+
+Normally the whole sequence is one program. Where a layer declines a size, the program ends before it, that one layer
+runs through torch, and another program starts after it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autolayout import devices, private
+from autolayout.capture.program import map_values, values_in
+from autolayout.core.arguments import PLAIN_TENSORS
+from autolayout.implementations.native.planner.builder import Builder
+from autolayout.implementations.native.planner.executable import Executable
+from autolayout.implementations.native.planner.values import Declined, Input, PlannedTensor
+from autolayout.weights.cache import Derived
+
+LABEL = "autolayout::native_region"  # under which torch.profiler shows a program
+_REMEMBERED = 64  # input sizes for each region; the oldest goes first
+_NUMBERS = (int, float, bool, torch.Size, type(None))
+
+
+@dataclass(frozen=True)
+class RegionStep:
+    """One operation of a region.
+
+    Attributes:
+        operands: The values that it takes. The region's inputs are numbered first, then the result of each step.
+        plan: Takes a Builder, the step's weights and stand-ins for the operands. Returns a stand-in for the result, or
+            raises Declined.
+        run: Takes the real operands, and computes the result through torch.
+        derived: Where its weights come from, if it has any.
+    """
+
+    operands: tuple[int, ...]
+    plan: Callable[..., Any]
+    run: Callable[..., Any]
+    derived: Derived | None = None
+
+
+class _Opaque:
+    """Stands in for a value that no native kernel takes, such as a tensor of integers."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+@dataclass(frozen=True)
+class _Segment:
+    """A program for the steps up to ``end``. ``results`` holds a stand-in for each value that is needed after them."""
+
+    end: int
+    program: Executable | None
+    tensor_positions: list[int]  # of the program's inputs, among the values before it
+    results: list[Any]
+    is_plain: bool  # the results are just the program's outputs
+
+    def run(self, values: Sequence[Any]) -> list[Any] | None:
+        """Return the values after it, or None if the program met a number that is not finite."""
+        tensors = [values[position] for position in self.tensor_positions]
+        outputs = [] if self.program is None else self.program(tensors)
+        if outputs is None or self.is_plain:
+            return outputs
+        made = iter(outputs)
+
+        def real(value: Any) -> Any:
+            if isinstance(value, PlannedTensor):
+                return next(made)
+            if isinstance(value, Input):
+                return tensors[value.index]
+            return values[value.position] if isinstance(value, _Opaque) else value
+
+        return [result if isinstance(result, torch.Size) else map_values(result, real) for result in self.results]
+
+
+_Segments = dict[tuple, _Segment | None]  # by where each starts. None: that step runs through torch
+
+
+def _is_native(value: Any) -> bool:
+    """Return whether a value is a float32 tensor whose memory a kernel can read as it lies."""
+    if type(value) not in PLAIN_TENSORS or value.dtype is not torch.float32 or value.layout is not torch.strided:
+        return False
+    return devices.of(value.device).is_host and not value.is_neg()
+
+
+def _describe(value: Any) -> Any:
+    """Return all that a plan may depend on, of one value."""
+    if _is_native(value):
+        return value.shape, value.stride()
+    return (type(value), value) if type(value) in _NUMBERS else None
+
+
+class Region:
+    """Computes some steps. Calls from many threads may overlap, and results never share memory with the arena.
+
+    Args:
+        inputs: How many values it is called with.
+        steps: What it computes, in order.
+        outputs: The numbers of the values that it returns, as ``Step.operands`` counts them.
+    """
+
+    def __init__(self, inputs: int, steps: Sequence[RegionStep], outputs: Sequence[int]) -> None:
+        self._inputs, self._steps, self._outputs = inputs, steps, list(outputs)
+        self._derived = [step.derived for step in steps if step.derived is not None]
+        self._last_use = {value: index for index, step in enumerate(steps) for value in step.operands}
+        self._last_use.update(dict.fromkeys(outputs, len(steps)))
+        self._live = functools.cache(functools.partial(_live_values, inputs, self._last_use, self._outputs, len(steps)))
+        self._plans: tuple[list[int], dict[tuple, _Segments]] = ([], {})
+
+    def __call__(self, *values: Any) -> Sequence[Any]:
+        # Programs hold only the addresses of weights, so this list keeps them alive until the call ends.
+        weights = [derived.value for derived in self._derived]
+        serials = [getattr(own, "serial", 0) for own in weights]
+        position, careful, profiled = 0, False, private.is_profiling()
+        plans = self._plans_for(serials, (profiled, torch.get_num_threads(), *map(_describe, values)))
+        current: Sequence[Any] = values
+        while position < len(self._steps):
+            # Later segments are checked too, since torch may have given what they read other strides.
+            key = (position, careful, *map(_describe, current if position else ()))
+            if key not in plans:
+                # torch.profiler cannot see into a program, so while it records, torch does the conversions.
+                plans[key] = self._plan(position, current, weights, Builder(careful, converts=not profiled))
+            segment = plans[key]
+            if segment is None:
+                position, current = position + 1, self._run_through_torch(position, current)
+                continue
+            if profiled:
+                with torch.profiler.record_function(LABEL):
+                    results = segment.run(current)
+            else:
+                results = segment.run(current)
+            if results is None:
+                careful = True
+            else:
+                position, current = segment.end, results
+        return current
+
+    def _plans_for(self, serials: list[int], call: tuple) -> _Segments:
+        """Return the segments that were planned for such a call with these weights; an empty dict if none were."""
+        planned_for, by_call = self._plans
+        if serials != planned_for:
+            by_call = {}
+            self._plans = serials, by_call
+        plans = by_call.get(call)
+        if plans is None:
+            plans = by_call[call] = {}
+            for oldest in list(by_call)[:-_REMEMBERED]:
+                by_call.pop(oldest, None)
+        return plans
+
+    def _run_through_torch(self, position: int, current: Sequence[Any]) -> list[Any]:
+        known, step = dict(zip(self._live(position), current, strict=True)), self._steps[position]
+        known[self._inputs + position] = step.run(*[known[value] for value in step.operands])
+        return [known[value] for value in self._live(position + 1)]
+
+    def _plan(self, start: int, current: Sequence[Any], weights: list[Any], builder: Builder) -> _Segment | None:
+        """Plan as many steps as the kernels take, from ``start`` on. Returns None if they decline the first."""
+        known: dict[int, Any] = {}
+        tensor_positions: list[int] = []
+        for position, (number, value) in enumerate(zip(self._live(start), current, strict=True)):
+            if _is_native(value):
+                known[number] = Input(len(tensor_positions), value.shape, value.stride())
+                tensor_positions.append(position)
+            else:
+                known[number] = value if type(value) in _NUMBERS else _Opaque(position)
+        weights_of, end = dict(zip(self._derived, weights, strict=True)), start
+        for step in self._steps[start:]:
+            operands = [known[value] for value in step.operands]
+            own = None if step.derived is None else weights_of[step.derived]
+            if (step.derived is not None and not own) or any(type(operand) is _Opaque for operand in operands):
+                break
+            try:
+                known[self._inputs + end] = step.plan(builder, own, *operands)
+            except Declined:
+                break
+            end += 1
+        if end == start:
+            return None
+        results = [known[value] for value in self._live(end)]
+        outputs = [value for value in values_in(results) if isinstance(value, PlannedTensor)]
+        program = Executable(builder, len(tensor_positions), outputs, torch.get_num_threads()) if outputs else None
+        is_plain = all(isinstance(result, PlannedTensor) for result in results)
+        return _Segment(end, program, tensor_positions, results, is_plain)
+
+
+def _live_values(inputs: int, last_use: dict[int, int], outputs: list[int], steps: int, position: int) -> list[int]:
+    """Return the numbers of the values that are passed on to the step at this position."""
+    if position == 0:
+        return list(range(inputs))
+    if position == steps:
+        return outputs
+    return [value for value in range(inputs + position) if last_use.get(value, -1) >= position]

@@ -1,0 +1,23 @@
+"""Native kernels under autograd, one kind of layer a file.
+
+Each reads the weights afresh on every call. Where a backward pass is itself differentiated, or batched, it goes through
+torch's own operators.
+"""
+
+from autolayout.implementations.native.training import (
+    activation,
+    convolution,
+    depthwise,
+    excitation,
+    linear,
+    max_pool,
+    norm,
+    pixel_shuffle,
+    resample,
+)
+
+
+def add_entries() -> None:
+    """Register them, from the least preferred to the most."""
+    for family in (activation, excitation, pixel_shuffle, resample, max_pool, norm, linear, depthwise, convolution):
+        family.add_entries()

@@ -1,0 +1,197 @@
+"""Dense, grouped and transposed convolutions under autograd, with a residual and a ReLU after them.
+
+The input's gradient is the transposed convolution, so both it and the forward pass run the inference kernels.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from autolayout.capture.program import tensor_meta
+from autolayout.core.layout import to_channels_last
+from autolayout.implementations.aten import training
+from autolayout.implementations.native.planner.builder import NO_ACTIVATION
+from autolayout.implementations.native.training import activation, calls, repacked
+from autolayout.implementations.native.training.depthwise import is_depthwise
+from autolayout.implementations.native.training.weight_gradient import WeightGradient
+from autolayout.implementations.native.training.window import window_of
+from autolayout.implementations.patterns.exact_zeros import needs_exact_zeros
+from autolayout.implementations.patterns.fused import result_shape
+from autolayout.implementations.patterns.geometry import Geometry
+from autolayout.implementations.patterns.norm import Epilogue, follow_epilogue
+from autolayout.layers.graph_view import GraphView
+from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.site import Site
+
+_RELU = activation.native(Epilogue(activation="relu"))
+_FEW_WINOGRAD_PIXELS = 128  # fewer do not repay transforming the weight at every step
+_FEW_PIXELS = 16  # these do not repay packing the weight of a 1x1 convolution
+
+
+def _without_dead_taps(geometry: Geometry, extent: tuple[int, ...]) -> tuple[Geometry, tuple[slice, ...]]:
+    """Return a convolution without the outer taps that only ever read padding, and the part of the weight it uses."""
+    outputs = geometry.output_extent(extent)
+    window = window_of(geometry, 1, extent, outputs)
+    live = [axis.live_taps() for axis in (window.depth, window.height, window.width)[-geometry.rank :]]
+    if all(live):
+        kernel = tuple(taps[-1] + 1 - taps[0] for taps in live)
+        padding = tuple(
+            pad - taps[0] * gap for pad, taps, gap in zip(geometry.padding, live, geometry.dilation, strict=True)
+        )
+        smaller = dataclasses.replace(geometry, kernel=kernel, padding=padding)
+        if kernel != geometry.kernel and min(padding) >= 0 and smaller.output_extent(extent) == outputs:
+            return smaller, (slice(None), slice(None), *[slice(taps[0], taps[-1] + 1) for taps in live])
+    return geometry, ()
+
+
+class Plan:
+    """The three passes of one convolution at one input size.
+
+    Args:
+        geometry: The convolution.
+        weight_shape: Its weight's shape.
+        relu: Whether a ReLU follows.
+        exact: Whether the forward pass must do without Winograd's algorithm.
+        shape: The input's shape.
+        threads: How many threads to plan for.
+
+    Attributes:
+        output_shape: None where torch would refuse the input, or where the input or the result is empty.
+    """
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        weight_shape: tuple[int, ...],
+        relu: bool,
+        exact: bool,
+        shape: tuple[int, ...],
+        threads: int,
+    ) -> None:
+        self.geometry, self.weight_shape, self.relu, self.shape = geometry, weight_shape, relu, shape
+        groups, transposed = geometry.groups, geometry.transposed
+        channels = weight_shape[1] * groups, weight_shape[0]
+        self.output_shape = result_shape(geometry, *(channels[::-1] if transposed else channels), shape)
+        if self.output_shape is None:
+            return
+        # A transposed convolution is the input gradient of an ordinary one, from its output back to its input.
+        near, far = (self.output_shape[2:], shape[2:]) if transposed else (shape[2:], self.output_shape[2:])
+        ordinary = dataclasses.replace(geometry, transposed=False, output_padding=(0,) * geometry.rank)
+        window = window_of(ordinary, shape[0], near, far)
+        self._weight_gradient = WeightGradient(window, groups, weight_shape[0] // groups, weight_shape[1], threads)
+        ordinary, self._live = _without_dead_taps(ordinary, near)
+        axes = zip(near, ordinary.kernel, ordinary.stride, ordinary.padding, ordinary.dilation, strict=True)
+        unread = tuple((size + 2 * pad - gap * (taps - 1) - 1) % step for size, taps, step, pad, gap in axes)
+        reverse = dataclasses.replace(ordinary, transposed=True, output_padding=unread)
+        forward, backward = (reverse, ordinary) if transposed else (ordinary, reverse)
+        epilogue = (_RELU.kind, 0.0, math.inf) if relu else NO_ACTIVATION
+        is_small = shape[0] * math.prod(far) < _FEW_WINOGRAD_PIXELS
+        self._forward = repacked.Convolution(forward, epilogue, exact or is_small)
+        self._backward = repacked.Convolution(backward, exact=is_small)
+
+    def fits(self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None) -> bool:
+        """Return whether the kernels can take these tensors."""
+        if self.output_shape is None or not (calls.is_plain(x) and calls.is_plain(weight)):
+            return False
+        if residual is not None and not (calls.is_plain(residual) and residual.shape == self.output_shape):
+            return False
+        return (
+            x.shape == self.shape and weight.shape == self.weight_shape and calls.is_vector(bias, self.output_shape[1])
+        )
+
+    def forward(self, x: torch.Tensor, weight: torch.Tensor, bias: Any, residual: Any = None) -> torch.Tensor:
+        """Return the result, in channels_last."""
+        return self._forward(x, weight[self._live] if self._live else weight, bias, residual)
+
+    def input_gradient(self, grad: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """Return the input's gradient, in channels_last."""
+        return self._backward(grad, weight[self._live] if self._live else weight)
+
+    def weight_gradient(self, grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        """Return the weight's gradient, contiguous."""
+        images = (grad, x) if self.geometry.transposed else (x, grad)
+        return self._weight_gradient(*images, self.weight_shape)
+
+
+class NativeConvolution(torch.autograd.Function):
+    """The convolution of a Plan, for tensors that it ``fits``."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, residual: Any, plan: Plan) -> torch.Tensor:
+        y = plan.forward(x, weight, bias, residual)
+        ctx.plan = plan
+        ctx.save_for_backward(x, weight, y if plan.relu else None)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+        (x, weight, y), plan, needed = ctx.saved_tensors, ctx.plan, ctx.needs_input_grad
+        dx = dweight = None
+        if training.is_ordinary_backward(grad) and plan.fits(x, weight, None, y):
+            grad, dbias = activation.backward(_RELU if plan.relu else activation.IDENTITY, y, grad, needed[2])
+            if needed[1]:
+                dweight = training.like_weight(plan.weight_gradient(grad, x), weight)
+            if needed[0]:
+                dx = plan.input_gradient(grad, weight)
+        else:
+            if plan.relu:
+                grad = torch.where(y <= 0, 0.0, grad)
+            dx, dweight, dbias = training.convolution_gradients(plan.geometry, grad, x, weight, needed)
+        return dx, dweight, dbias, grad if needed[3] else None, None
+
+
+def _find(graph: GraphView, node: fx.Node) -> Match | None:
+    match = training.CONVOLUTION.find(graph, node)
+    if match is None or is_depthwise(match.detail[0], tensor_meta(match.detail[1]).shape):  # type: ignore[union-attr]
+        return None
+    nodes = [node]
+    epilogue = follow_epilogue(graph, nodes, ("relu",))
+    return Match(tuple(nodes), nodes[-1], detail=(*match.detail, epilogue))
+
+
+def _check(site: Site) -> str | None:
+    geometry, weight, bias, _ = site.detail
+    meta: Any = tensor_meta(weight)
+    if geometry.groups > 1 and meta.shape[:2] == (geometry.groups, 1):
+        return "it is not for transposed convolutions with one filter for each channel"
+    if any(extra >= step for extra, step in zip(geometry.output_padding, geometry.stride, strict=True)):
+        return "its output padding is not below its stride"
+    return calls.needs_float32((site.input, site.output, meta, tensor_meta(bias)))
+
+
+def _build(site: Site) -> Callable[..., Any]:
+    geometry, weight, bias, epilogue = site.detail
+    read_weight, read_bias, as_written = site.reader(weight), site.reader(bias), site.as_written
+    settings = geometry, tensor_meta(weight).shape, epilogue.activation == "relu", needs_exact_zeros(site)  # type: ignore[union-attr]
+    plan_for = functools.lru_cache(maxsize=8)(functools.partial(Plan, *settings))
+    is_pointwise = geometry.is_pointwise
+    residual_at = None if epilogue.residual is None else site.inputs.index(epilogue.residual)
+
+    def run(*inputs: torch.Tensor) -> torch.Tensor:
+        x, residual = inputs[0], None if residual_at is None else inputs[residual_at]
+        plan, weight, bias = plan_for(x.shape, torch.get_num_threads()), read_weight(), read_bias()
+        if not plan.fits(x, weight, bias, residual):
+            return to_channels_last(as_written(*inputs))
+        if is_pointwise and x.numel() <= _FEW_PIXELS * x.shape[1]:
+            return epilogue.apply(training.as_product(x, weight, bias), residual)
+        return NativeConvolution.apply(x, weight, bias, residual, plan)
+
+    return run
+
+
+def add_entries() -> None:
+    """Register this file's implementation."""
+    calls.add_entry(
+        "native_train_conv",
+        Pattern("convolution + residual + ReLU", _find),
+        _build,
+        check=_check,
+        purpose="Native kernels for the forward pass and both gradients, with Winograd's algorithm where it gains.",
+    )

@@ -1,0 +1,116 @@
+"""Depthwise convolutions under autograd. One backward pass finds the gradients of both the input and the weight."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autolayout.capture.program import tensor_meta
+from autolayout.core.layout import to_channels_last
+from autolayout.implementations.aten import training
+from autolayout.implementations.native.training import activation, calls, window
+from autolayout.implementations.native.training.calls import INTEGER, POINTER, address, fields
+from autolayout.implementations.patterns.geometry import Geometry
+from autolayout.layers.site import Site
+
+
+class _Depthwise(ctypes.Structure):
+    _fields_ = (
+        ("window", window.Window),
+        *fields(INTEGER, "channels"),
+        *fields(POINTER, "x"),
+        *fields(INTEGER, "x_pitch"),
+        *fields(POINTER, "weight bias grad"),
+        *fields(INTEGER, "grad_pitch"),
+        *fields(POINTER, "result dweight"),
+    )
+
+
+class Plan:
+    """A depthwise convolution at one input size.
+
+    Attributes:
+        usable: False where torch would refuse the input, or the input is empty.
+    """
+
+    def __init__(self, geometry: Geometry, shape: tuple[int, ...]) -> None:
+        self.geometry, self.shape, self.weight_shape = geometry, shape, (geometry.groups, 1, *geometry.kernel)
+        self.usable = len(shape) == geometry.rank + 2 and shape[1] == geometry.groups and min(shape) > 0
+        if self.usable:
+            self.output_shape = (*shape[:2], *geometry.output_extent(shape[2:]))
+            self.window = window.window_of(geometry, shape[0], shape[2:], self.output_shape[2:])
+            self.usable = min(self.output_shape) > 0
+
+    def fits(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> bool:
+        """Return whether the kernel can take these tensors."""
+        plain = self.usable and calls.is_plain(x) and calls.is_plain(weight)
+        shaped = plain and x.shape == self.shape and weight.shape == self.weight_shape
+        return shaped and calls.is_vector(bias, self.shape[1])
+
+
+class NativeDepthwise(torch.autograd.Function):
+    """The convolution of a Plan, for tensors that it ``fits``."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, plan: Plan) -> torch.Tensor:
+        ctx.plan = plan
+        ctx.save_for_backward(x, weight)
+        (x, pitch), weight, y = calls.pixels_of(x), weight.contiguous(), calls.empty_image(plan.output_shape)
+        call = _Depthwise(plan.window, plan.shape[1], address(x), pitch, address(weight), address(bias))
+        call.result = y.data_ptr()
+        calls.run("al_train_depthwise", call)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+        (x, stored), plan, needed = ctx.saved_tensors, ctx.plan, ctx.needs_input_grad
+        if not (training.is_ordinary_backward(grad) and plan.fits(x, stored, None)):
+            return *training.convolution_gradients(plan.geometry, grad, x, stored, needed), None
+        (x, pitch), (grad, grad_pitch), weight = calls.pixels_of(x), calls.pixels_of(grad), stored.contiguous()
+        dx, dweight = calls.empty_image(plan.shape), calls.empty(*plan.weight_shape)
+        tensors = address(x), pitch, address(weight), None, address(grad), grad_pitch, dx.data_ptr(), dweight.data_ptr()
+        calls.run("al_train_depthwise", _Depthwise(plan.window, plan.shape[1], *tensors))
+        dbias = activation.backward(activation.IDENTITY, None, grad, sums=True)[1] if needed[2] else None
+        return dx if needed[0] else None, training.like_weight(dweight, stored) if needed[1] else None, dbias, None
+
+
+def is_depthwise(geometry: Geometry, weight_shape: tuple[int, ...]) -> bool:
+    """Return whether a convolution has one filter for each of several channels."""
+    return not geometry.transposed and geometry.groups > 1 and weight_shape[:2] == (geometry.groups, 1)
+
+
+def _check(site: Site) -> str | None:
+    geometry, weight, bias = site.detail
+    meta: Any = tensor_meta(weight)
+    if not is_depthwise(geometry, meta.shape):
+        return "it is for convolutions with one filter for each channel"
+    return window.too_large(geometry) or calls.needs_float32((site.input, site.output, meta, tensor_meta(bias)))
+
+
+def _build(site: Site) -> Callable[..., Any]:
+    geometry, weight, bias = site.detail
+    read_weight, read_bias, as_written = site.reader(weight), site.reader(bias), site.as_written
+    plan_for = functools.lru_cache(maxsize=8)(functools.partial(Plan, geometry))
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        plan, weight, bias = plan_for(x.shape), read_weight(), read_bias()
+        if not plan.fits(x, weight, bias):
+            return to_channels_last(as_written(x))
+        return NativeDepthwise.apply(x, weight, bias, plan)
+
+    return run
+
+
+def add_entries() -> None:
+    """Register this file's implementation."""
+    calls.add_entry(
+        "native_train_depthwise",
+        training.CONVOLUTION,
+        _build,
+        check=_check,
+        purpose="A depthwise convolution that skips the padding, and finds both its gradients in one pass.",
+    )

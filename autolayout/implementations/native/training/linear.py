@@ -1,0 +1,108 @@
+"""A Linear layer over many rows under autograd, as a 1x1 convolution over one long image."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from autolayout.capture.program import tensor_meta
+from autolayout.implementations.aten import training
+from autolayout.implementations.native.training import activation, calls
+from autolayout.implementations.native.training.convolution import Plan
+from autolayout.implementations.patterns.geometry import conv_operands, pointwise
+from autolayout.layers.graph_view import GraphView
+from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.rules import kind
+from autolayout.layers.site import Site
+from autolayout.plan.records import LAYOUTS
+
+_FEWEST_ROWS = 32  # fewer do not repay packing the weight
+_FEWEST_PRODUCTS = 1 << 22  # nor fewer multiplications an autograd Function
+
+
+def _as_image(x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(1, -1, x.shape[-1]).transpose(1, 2)
+
+
+def _as_rows(image: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    # Detached, because autograd forbids writing to a view that a Function returns.
+    return image.transpose(1, 2).view(*like.shape[:-1], -1).detach()
+
+
+class NativeLinear(torch.autograd.Function):
+    """A Linear layer, given the Plan of its convolution."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, plan: Plan) -> torch.Tensor:
+        ctx.plan = plan
+        ctx.save_for_backward(x, weight)
+        return _as_rows(plan.forward(_as_image(x), weight.unsqueeze(2), bias), x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+        (x, weight), plan, needed = ctx.saved_tensors, ctx.plan, ctx.needs_input_grad
+        if not (training.is_ordinary_backward(grad) and plan.fits(image := _as_image(x), weight.unsqueeze(2))):
+            bias = weight.new_zeros(len(weight)).requires_grad_()
+            return *calls.torch_gradients(F.linear, (x, weight, bias), needed, grad), None
+        grad, dbias = activation.backward(activation.IDENTITY, None, _as_image(grad), needed[2])
+        dweight = training.like_weight(plan.weight_gradient(grad, image).squeeze_(2), weight) if needed[1] else None
+        dx = _as_rows(plan.input_gradient(grad, weight.unsqueeze(2)), x) if needed[0] else None
+        return dx, dweight, dbias, None
+
+
+def _find(graph: GraphView, node: fx.Node) -> Match | None:
+    if not graph.training or kind(node) != "linear":
+        return None
+    x, weight, bias = conv_operands(node)
+    meta = tensor_meta(weight)
+    if graph.is_fixed(x) or not (graph.is_constant(weight) and graph.is_constant(bias)):
+        return None
+    return Match((node,), node, detail=(weight, bias)) if meta and len(meta.shape) == 2 else None
+
+
+def _is_large(shape: tuple[int, ...], outputs: int) -> bool:
+    return math.prod(shape[:-1]) >= _FEWEST_ROWS and math.prod(shape) * outputs >= _FEWEST_PRODUCTS
+
+
+def _check(site: Site) -> str | None:
+    if not _is_large(site.input.shape, site.output.shape[-1]):
+        return "the product is too small to gain"
+    return calls.needs_float32((site.input, site.output, *map(tensor_meta, site.detail)))
+
+
+def _build(site: Site) -> Callable[..., Any]:
+    read_weight, read_bias = map(site.reader, site.detail)
+    outputs, inputs = tensor_meta(site.detail[0]).shape  # type: ignore[union-attr]
+
+    @functools.lru_cache(maxsize=8)
+    def plan_for(shape: torch.Size, threads: int) -> Plan | None:
+        if not _is_large(shape, outputs) or shape[-1] != inputs:
+            return None
+        return Plan(pointwise(1), (outputs, inputs, 1), False, True, (1, inputs, shape[:-1].numel()), threads)
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        plan, weight, bias = plan_for(x.shape, torch.get_num_threads()), read_weight(), read_bias()
+        plain = calls.is_plain(x) and calls.is_plain(weight) and calls.is_vector(bias, outputs)
+        if plan is None or not plain or weight.shape != (outputs, inputs):
+            return F.linear(x, weight, bias)
+        return NativeLinear.apply(x, weight, bias, plan)
+
+    return run
+
+
+def add_entries() -> None:
+    """Register this file's implementation."""
+    calls.add_entry(
+        "native_train_linear",
+        Pattern("Linear", _find),
+        _build,
+        layouts=LAYOUTS,
+        check=_check,
+        purpose="The native convolution's three matrix products, for a Linear layer over many rows.",
+    )

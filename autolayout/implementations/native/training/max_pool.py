@@ -1,0 +1,130 @@
+"""Max pooling under autograd. It saves only which tap won each window."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from autolayout.capture.program import tensor_meta, values_in
+from autolayout.core.layout import to_channels_last
+from autolayout.implementations.aten.training import is_ordinary_backward
+from autolayout.implementations.native.training import calls, window
+from autolayout.implementations.native.training.calls import INTEGER, POINTER, address, fields
+from autolayout.implementations.patterns.geometry import Geometry
+from autolayout.layers.graph_view import GraphView
+from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.rules import argument, kind, per_axis
+from autolayout.layers.site import Site
+
+_RANKS = {"max_pool2d": 2, "max_pool3d": 3}
+
+
+class _MaxPool(ctypes.Structure):
+    _fields_ = (
+        ("window", window.Window),
+        *fields(INTEGER, "channels backward"),
+        *fields(POINTER, "source"),
+        *fields(INTEGER, "pitch"),
+        *fields(POINTER, "winners result"),
+    )
+
+
+def _output_length(length: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> int:
+    outputs = (length + 2 * padding - kernel + (stride - 1 if ceil_mode else 0)) // stride + 1
+    if ceil_mode and (outputs - 1) * stride >= length + padding:  # the last window must start inside the image
+        outputs -= 1
+    return outputs
+
+
+class Plan:
+    """A pooling at one input size. It has no dilation and pads by at most half, so every window meets the image.
+
+    Attributes:
+        usable: False where torch would refuse the input, or the input is empty.
+    """
+
+    def __init__(self, geometry: Geometry, ceil_mode: bool, shape: tuple[int, ...]) -> None:
+        self.geometry, self.shape = geometry, shape
+        self.usable = len(shape) == geometry.rank + 2 and min(shape) > 0
+        if self.usable:
+            axes = zip(shape[2:], geometry.kernel, geometry.stride, geometry.padding, strict=True)
+            self.output_shape = (*shape[:2], *[_output_length(*axis, ceil_mode) for axis in axes])
+            self.window = window.window_of(geometry, shape[0], shape[2:], self.output_shape[2:])
+            self.usable = min(self.output_shape) > 0
+
+    def scatter(self, grad: torch.Tensor, winners: torch.Tensor) -> torch.Tensor:
+        """Return the input's gradient through torch's own operators, which can be differentiated again."""
+        geometry, taps, step = self.geometry, winners.long(), 1
+        places = torch.zeros_like(taps)
+        for axis in reversed(range(geometry.rank)):
+            starts = torch.arange(self.output_shape[2 + axis], device=grad.device) * geometry.stride[axis]
+            starts = starts.view(-1, *[1] * (geometry.rank - 1 - axis)) - geometry.padding[axis]
+            places += (starts + taps % geometry.kernel[axis]) * step
+            taps, step = taps // geometry.kernel[axis], step * self.shape[2 + axis]
+        flat = (*self.shape[:2], -1)
+        zeros = winners.new_zeros(*self.shape[:2], step)
+        return zeros.scatter_add(2, places.reshape(flat), grad.reshape(flat)).reshape(self.shape)
+
+
+class NativeMaxPool(torch.autograd.Function):
+    """The pooling of a usable Plan."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, plan: Plan) -> torch.Tensor:
+        (x, pitch), y, winners = calls.pixels_of(x), *map(calls.empty_image, [plan.output_shape] * 2)
+        call = _MaxPool(plan.window, plan.shape[1], False, address(x), pitch, winners.data_ptr(), y.data_ptr())
+        calls.run("al_train_max_pool", call)
+        ctx.plan = plan
+        ctx.save_for_backward(winners)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+        (winners,), plan = ctx.saved_tensors, ctx.plan
+        if not (is_ordinary_backward(grad) and calls.is_plain(winners) and winners.shape == grad.shape):
+            return plan.scatter(grad, winners), None
+        (grad, pitch), winners, dx = calls.pixels_of(grad), calls.dense_pixels(winners), calls.empty_image(plan.shape)
+        call = _MaxPool(plan.window, plan.shape[1], True, address(grad), pitch, address(winners), dx.data_ptr())
+        calls.run("al_train_max_pool", call)
+        return dx, None
+
+
+def _find(graph: GraphView, node: fx.Node) -> Match | None:
+    rank, image = _RANKS.get(kind(node)), tensor_meta(node)
+    if rank is None or image is None or len(image.shape) != rank + 2 or not graph.training or node not in graph.images:
+        return None
+    kernel, stride = argument(node, 1, "kernel_size"), argument(node, 2, "stride")
+    settings = kernel, stride or kernel, argument(node, 3, "padding", 0), argument(node, 4, "dilation", 1)
+    ceil_mode = argument(node, 5, "ceil_mode", False)
+    if any(isinstance(value, fx.Node) for value in values_in((settings, ceil_mode))):
+        return None
+    kernel, stride, padding, dilation = (per_axis(value, rank) for value in settings)
+    if set(dilation) != {1} or graph.is_fixed(argument(node, 0, "input")):
+        return None
+    return Match((node,), node, detail=(Geometry(kernel, stride, padding, dilation, (0,) * rank), bool(ceil_mode)))
+
+
+def _build(site: Site) -> Callable[..., Any]:
+    plan_for, as_written = functools.lru_cache(maxsize=8)(functools.partial(Plan, *site.detail)), site.as_written
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        plan = plan_for(x.shape)
+        return NativeMaxPool.apply(x, plan) if plan.usable and calls.is_plain(x) else to_channels_last(as_written(x))
+
+    return run
+
+
+def add_entries() -> None:
+    """Register this file's implementation."""
+    calls.add_entry(
+        "native_train_max_pool",
+        Pattern("max pooling", _find),
+        _build,
+        check=lambda site: window.too_large(site.detail[0]) or calls.needs_float32((site.input, site.output)),
+        purpose="Max pooling whose gradient is gathered, so that each pixel is written once.",
+    )

@@ -1,0 +1,209 @@
+"""BatchNorm, GroupNorm and InstanceNorm with their residual and activation, in two passes forward and two backward.
+
+Only the input and the statistics are saved. The backward pass computes the activation's input again.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autolayout.core.layout import to_channels_last
+from autolayout.implementations.aten.training import is_ordinary_backward
+from autolayout.implementations.native.training import activation, calls
+from autolayout.implementations.native.training.calls import INTEGER, POINTER, REAL, address, fields
+from autolayout.implementations.patterns import norm as norm_patterns
+from autolayout.implementations.patterns.norm import FROZEN, GROUP, INSTANCE, Epilogue, FusedNorm
+from autolayout.layers.site import Site
+
+
+class _Norm(ctypes.Structure):
+    _fields_ = (
+        *fields(INTEGER, "samples pixels channels group_size frozen"),
+        *fields(REAL, "eps momentum"),
+        ("activation", activation.Activation),
+        *fields(POINTER, "x"),
+        *fields(INTEGER, "x_pitch"),
+        *fields(POINTER, "weight bias slope statistics"),
+    )
+
+
+class _Forward(_Norm):
+    _fields_ = (
+        *fields(POINTER, "residual"),
+        *fields(INTEGER, "residual_pitch"),
+        *fields(POINTER, "running_mean running_var y"),
+    )
+
+
+class _Backward(_Norm):
+    _fields_ = (
+        *fields(POINTER, "grad"),
+        *fields(INTEGER, "grad_pitch"),
+        *fields(POINTER, "y dx dz dweight dbias dslope"),
+    )
+
+
+class NormLayer:
+    """A FusedNorm as the kernels take it. After a residual, its only activation may be ReLU."""
+
+    def __init__(self, chain: FusedNorm) -> None:
+        self.chain, self.activation = chain, activation.native(chain.epilogue)
+        self.per_image = chain.kind in (GROUP, INSTANCE)
+
+    def settings(self, shape: torch.Size) -> tuple:
+        """Return the fields of the kernels' arguments that come before the tensors."""
+        chain, channels = self.chain, shape[1]
+        samples = shape[0] if self.per_image else 1
+        group_size = channels // chain.groups if chain.groups else 1
+        pixels = shape.numel() // channels // samples
+        return samples, pixels, channels, group_size, chain.kind == FROZEN, chain.eps, chain.momentum, self.activation
+
+    def fits(self, x: torch.Tensor, residual: Any, slope: Any, *vectors: Any) -> bool:
+        """Return whether the kernels can take these tensors. torch computes the rest, or refuses them."""
+        shape = x.shape
+        if not calls.is_plain(x) or len(shape) < 3:
+            return False
+        channels = shape[1]
+        if shape.numel() <= channels * (shape[0] if self.per_image else 1) or channels % (self.chain.groups or 1):
+            return False
+        if residual is not None and not (calls.is_plain(residual) and residual.shape == shape):
+            return False
+        for vector in vectors:
+            if not calls.is_vector(vector, channels):
+                return False
+        return calls.is_vector(slope, 1) or calls.is_vector(slope, channels)
+
+
+def _each_channel(slope: torch.Tensor | None, channels: int) -> torch.Tensor | None:
+    return slope if slope is None else slope.expand(channels).contiguous()
+
+
+class NativeNorm(torch.autograd.Function):
+    """The norm of a Layer, for tensors that it ``fits``."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: Any, bias: Any, slope: Any, residual: Any, layer: NormLayer, running: tuple
+    ) -> torch.Tensor:
+        shape = x.shape
+        settings = layer.settings(shape)
+        (rows, pitch), slopes = calls.pixels_of(x), _each_channel(slope, shape[1])
+        y, statistics = calls.empty_image(shape), calls.empty(2 * settings[0] * shape[1])
+        call = _Forward(
+            *settings, address(rows), pitch, address(weight), address(bias), address(slopes), statistics.data_ptr()
+        )
+        call.y = y.data_ptr()
+        if residual is not None:
+            residual, call.residual_pitch = calls.pixels_of(residual)
+            call.residual = address(residual)
+        mean, var = running
+        if call.frozen:
+            call.running_mean, call.running_var = address(mean), address(var)
+        elif mean is not None:
+            call.running_mean, call.running_var, running = mean.data_ptr(), var.data_ptr(), (None, None)
+        calls.run("al_train_norm", call)
+        ctx.layer, ctx.settings, ctx.running = layer, settings, running
+        ctx.save_for_backward(
+            x, weight, bias, slope, statistics, y if call.residual and layer.activation.kind else None
+        )
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+        x, weight, bias, slope, statistics, y = saved = ctx.saved_tensors
+        layer, needed, shape = ctx.layer, ctx.needs_input_grad, grad.shape
+        if not (is_ordinary_backward(grad) and x.shape == shape and layer.fits(x, y, slope, weight, bias)):
+            return *_torch_gradients(ctx, saved, grad), None, None
+        channels = shape[1]
+        (x, pitch), slopes = calls.pixels_of(x), _each_channel(slope, channels)
+        if not calls.is_vector(statistics, length := 2 * ctx.settings[0] * channels):  # a saved-tensor hook changed it
+            statistics = calls.empty(length).copy_(statistics)
+        call = _Backward(
+            *ctx.settings, address(x), pitch, address(weight), address(bias), address(slopes), address(statistics)
+        )
+        dz, call.grad_pitch = calls.pixels_of(grad)
+        grad, dx = dz, calls.empty_image(shape)
+        call.grad = address(grad)
+        call.dx = call.dz = dx.data_ptr()
+        if y is not None:
+            y, dz = calls.dense_pixels(y), calls.empty_image(shape)
+            call.y, call.dz = address(y), dz.data_ptr()
+        dweight = dbias = dslope = None
+        if needed[1]:
+            dweight = calls.empty(channels)
+            call.dweight = dweight.data_ptr()
+        if needed[2]:
+            dbias = calls.empty(channels)
+            call.dbias = dbias.data_ptr()
+        if needed[3]:
+            dslope = calls.empty(channels)
+            call.dslope = dslope.data_ptr()
+        calls.run("al_train_norm_backward", call)
+        if dslope is not None:
+            dslope = dslope.sum_to_size(slope.shape)
+        return dx if needed[0] else None, dweight, dbias, dslope, dz if needed[4] else None, None, None
+
+
+def _torch_gradients(ctx: Any, saved: tuple, grad: torch.Tensor) -> list[torch.Tensor | None]:
+    """Return the gradients of the first five arguments through torch's own operators."""
+    *inputs, _, y = saved
+    chain, needed = ctx.layer.chain, ctx.needs_input_grad
+    if y is not None:  # ReLU after a residual, which was not saved
+        grad = torch.where(y <= 0, 0.0, grad)
+
+    def compute(x: torch.Tensor, weight: Any, bias: Any, slope: Any) -> torch.Tensor:
+        z = chain.normalize(x, weight, bias, *ctx.running)
+        return z if y is not None else chain.epilogue.apply(z, None, slope)
+
+    found = calls.torch_gradients(compute, inputs, needed, grad) if any(needed[:4]) else [None] * 4
+    return [*found, grad if needed[4] else None]
+
+
+def _build(site: Site) -> Callable[..., Any]:
+    chain: FusedNorm = site.detail
+    epilogue, finish = chain.epilogue, None
+    residual_at = None if epilogue.residual is None else site.inputs.index(epilogue.residual)
+    if residual_at is not None and epilogue.activation not in ("none", "relu"):
+        # Its derivative needs the sum, so the sum is made a tensor of its own.
+        finish, chain = activation.layer(epilogue), dataclasses.replace(chain, epilogue=Epilogue(epilogue.residual))
+    layer, as_written = NormLayer(chain), site.as_written
+    nodes = chain.weight, chain.bias, chain.running_mean, chain.running_var, epilogue.slope
+    read_weight, read_bias, read_mean, read_var, read_slope = map(site.reader, nodes)
+
+    def run(*inputs: torch.Tensor) -> torch.Tensor:
+        x, residual = inputs[0], None if residual_at is None else inputs[residual_at]
+        weight, bias, mean, var, slope = read_weight(), read_bias(), read_mean(), read_var(), read_slope()
+        if not layer.fits(x, residual, slope, weight, bias, mean, var):
+            return to_channels_last(as_written(*inputs))
+        if finish is None:
+            return NativeNorm.apply(x, weight, bias, slope, residual, layer, (mean, var))
+        return finish(NativeNorm.apply(x, weight, bias, None, residual, layer, (mean, var)), slope)
+
+    return run
+
+
+def _check(site: Site) -> str | None:
+    return calls.needs_float32((*site.detail.tensors, site.output))
+
+
+def add_entries() -> None:
+    """Register this file's implementations."""
+    calls.add_entry(
+        "native_train_batch_norm",
+        norm_patterns.batch_norm_pattern(),
+        _build,
+        check=_check,
+        purpose="BatchNorm, the residual and the activation in two passes, and two more for the gradients.",
+    )
+    calls.add_entry(
+        "native_train_group_norm",
+        norm_patterns.group_norm_pattern(),
+        _build,
+        check=_check,
+        purpose="GroupNorm or InstanceNorm with the residual and the activation, accurate however large the mean is.",
+    )

@@ -1,0 +1,150 @@
+"""The inference convolution on weights that change at every step, and so are packed again for each call.
+
+The packed weights lie in the calling thread's scratch memory, which all layers share, so they stay in the cache and
+take no memory of their own. A program holds their addresses, and is planned again if that memory moves.
+"""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import functools
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autolayout.implementations.native import library
+from autolayout.implementations.native.ops import weights
+from autolayout.implementations.native.ops.convolution import convolve
+from autolayout.implementations.native.planner.builder import NO_ACTIVATION, Activation, Builder
+from autolayout.implementations.native.planner.executable import Executable
+from autolayout.implementations.native.planner.values import Input
+from autolayout.implementations.native.training import calls
+from autolayout.implementations.patterns.geometry import Geometry
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A stretch of the scratch memory, which stands in for a tensor of packed weights."""
+
+    address: int
+    floats: int
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def _offsets(weight: torch.Tensor) -> torch.Tensor:
+    """Return a tensor of a weight's shape and strides, which holds each element's offset from the first."""
+    reach = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    return torch.arange(reach + 1, device="cpu").as_strided(weight.shape, weight.stride())
+
+
+class _ScratchWeights(weights.ConvolutionWeights):
+    """Lays out the packed weights from ``base`` on, and notes how to fill them from a weight ``like`` this."""
+
+    def __init__(self, like: torch.Tensor, has_bias: bool, geometry: Geometry, base: int) -> None:
+        self.base, self.floats = base, 0
+        self._packs: list[tuple[int, tuple[int, ...], array.array]] = []
+        self._gathers: list[tuple[int, torch.Tensor]] = []
+        self._transforms: dict[int, tuple[_Place, bytes]] = {}
+        self._source: int | None = None
+        self._phases = b""
+        super().__init__(like, None, geometry)
+        if has_bias:
+            self.bias = self._take(self.outputs + library.lanes()).address
+
+    def _take(self, floats: int) -> _Place:
+        place = _Place(self.base + 4 * self.floats, floats)
+        self.floats += -(-floats // 16) * 16
+        return place
+
+    def _gathered(self, offsets: torch.Tensor) -> Any:
+        """Return a place that ``fill`` fills with the weights at these offsets. That suits small weights only."""
+        self._gathers.append((self.floats, offsets.flatten()))
+        return self._take(offsets.numel())
+
+    def _pack_depthwise(self, weight: torch.Tensor) -> Any:
+        return self._gathered(super()._pack_depthwise(_offsets(weight)))
+
+    def _pack(self, weight: torch.Tensor, tap_offsets: list[int]) -> Any:
+        lanes, groups = library.lanes(), self.geometry.groups
+        inputs, outputs = self.inputs // groups, self.outputs // groups
+        if self.narrow:
+            if not tap_offsets:
+                return self._take(0)
+            return self._gathered(super()._pack(_offsets(weight), tap_offsets))
+        place = self._take(groups * len(tap_offsets) * inputs * -(-outputs // lanes) * lanes)
+        strides = weight.stride()[1::-1] if self.geometry.transposed else weight.stride()[:2]
+        sizes = groups, outputs, inputs, len(tap_offsets), weight.stride(0) * (weight.shape[0] // groups), *strides
+        if tap_offsets:
+            self._packs.append((place.address, sizes, array.array("q", tap_offsets)))
+        return place
+
+    def winograd(self, side: int) -> Any:
+        if side not in self._transforms:
+            packed: Any = self.phases[0].packed
+            place = self._take(packed.floats // 9 * (side + 2) ** 2)
+            self._transforms[side] = place, self._transform_arguments(side, place.address)
+        return self._transforms[side][0]
+
+    def fill(self, memory: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        """Pack a weight that has the strides which were planned for."""
+        source = calls.address(weight)
+        if source != self._source:  # unless the weight is computed, it stays where it was
+            records = [
+                weights._PACK.pack(to, source, *sizes, table.buffer_info()[0]) for to, sizes, table in self._packs
+            ]
+            self._source, self._phases = source, b"".join([struct.pack("q", len(records)), *records])
+        if self._packs:
+            weights._call("al_train_pack", self._phases)
+        for start, order in self._gathers:
+            flat = weight.as_strided((weight.untyped_storage().nbytes() // 4 - weight.storage_offset(),), (1,))
+            torch.index_select(flat, 0, order, out=memory[start : start + len(order)])
+        for _, arguments in self._transforms.values():
+            weights._call("al_winograd_weights", arguments)
+        if bias is not None:
+            ctypes.memmove(self.bias, calls.address(bias), 4 * self.outputs)  # type: ignore[arg-type]
+
+
+class Convolution:
+    """``activation(convolution(x) + residual)`` for one geometry. Call it with gradients disabled.
+
+    The caller has checked that the tensors are float32, and that their shapes fit and are not empty.
+
+    Args:
+        geometry: The convolution. It is not depthwise.
+        activation: One that is cheap enough to apply in registers.
+        exact: Whether Winograd's algorithm is ruled out.
+    """
+
+    def __init__(self, geometry: Geometry, activation: Activation = NO_ACTIVATION, exact: bool = False) -> None:
+        self.geometry, self.activation, self.exact = geometry, activation, exact
+        self._planned = functools.lru_cache(maxsize=8)(self._plan)
+
+    def _plan(self, layouts: tuple, has_bias: bool, careful: bool, threads: int, base: int) -> tuple:
+        """Return the weights and the program, given the shape and strides of the weight and of each image."""
+        weight, *images = layouts
+        packed = _ScratchWeights(torch.empty_strided(*weight, device="meta"), has_bias, self.geometry, base)
+        builder = Builder(careful)
+        x, residual = [*(builder.operand(Input(index, *layout)) for index, layout in enumerate(images)), None][:2]
+        result = convolve(builder, packed, x, residual, self.activation, self.exact)  # type: ignore[arg-type]
+        return packed, Executable(builder, len(images), [result], threads)
+
+    def __call__(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None, careful: bool = False
+    ) -> torch.Tensor:
+        images = (x,) if residual is None else (x, residual)
+        layouts = tuple([(tensor.shape, tensor.stride()) for tensor in (weight, *images)])
+        key, memory = (layouts, bias is not None, careful, torch.get_num_threads()), calls.scratch(0)
+        packed, program = self._planned(*key, memory.data_ptr())
+        if packed.floats > memory.numel():
+            memory = calls.scratch(packed.floats)
+            packed, program = self._planned(*key, memory.data_ptr())
+        packed.fill(memory, weight, bias)
+        results = program(images)
+        if results is None:  # Winograd's algorithm met a NaN or an infinity, which it would spread
+            return self(x, weight, bias, residual, careful=True)
+        return results[0]

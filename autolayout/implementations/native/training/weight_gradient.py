@@ -1,0 +1,142 @@
+"""The weight gradient of a dense or grouped convolution: how it is cut into blocks, and by which method."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+
+import torch
+
+from autolayout.implementations.native.training import calls
+from autolayout.implementations.native.training.calls import INTEGER, POINTER, address, fields
+from autolayout.implementations.native.training.window import Axis, Window
+
+_STEP = 128  # pixels that are multiplied at a time; csrc/training/weight_direct.c allows 256
+_OUTPUT_BLOCK = 256
+_BLOCK_FLOATS = 1 << 17  # of one block's sums
+_WINOGRAD_BLOCK, _WINOGRAD_FLOATS = 64, 2048  # the channels of a block, and the tiles of a step times their channels
+_INPUT_COST, _GRADIENT_COST, _SUMS_COST = 520, 320, 300  # of Winograd's three transforms, in multiplications
+
+
+class _Tap(ctypes.Structure):
+    _fields_ = fields(INTEGER, "depth height width index")
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        ("window", Window),
+        *fields(INTEGER, "groups outputs inputs output_block input_block parts step winograd tap_count"),
+        *fields(POINTER, "taps x"),
+        *fields(INTEGER, "x_pitch"),
+        *fields(POINTER, "grad"),
+        *fields(INTEGER, "grad_pitch"),
+        *fields(POINTER, "dweight"),
+    )
+
+
+def _divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _even_block(channels: int, most: int) -> int:
+    """Return the size of the fewest equal blocks that cover some channels, in whole cache lines."""
+    return min(channels, 16 * _divide_up(_divide_up(channels, _divide_up(channels, max(most, 16))), 16))
+
+
+def _reversed(axis: Axis) -> Axis:
+    """Return the axis that leads from the output of one with no stride back to its input, with the taps reversed."""
+    return Axis(
+        axis.output, axis.input, axis.kernel, 1, axis.dilation * (axis.kernel - 1) - axis.padding, axis.dilation
+    )
+
+
+def allows_winograd(window: Window) -> bool:
+    """Return whether a window is 3x3 along its last two axes, with no stride or gaps, and every tap in use."""
+    return all(
+        (axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) and len(axis.live_taps()) == 3
+        for axis in (window.height, window.width)
+    )
+
+
+def _tiles(window: Window) -> int:
+    return window.batch * window.depth.output * _divide_up(window.height.output, 4) * _divide_up(window.width.output, 4)
+
+
+def _pixels(window: Window) -> int:
+    return window.batch * window.depth.output * window.height.output * window.width.output
+
+
+def _winograd_gains(window: Window, outputs: int, inputs: int) -> bool:
+    """Compare the two methods' costs, in multiplications for each pair of channels."""
+    # Each block transforms its own tiles, so the more channels it has on one side, the less the other side costs.
+    transforms = _INPUT_COST / min(outputs, _WINOGRAD_BLOCK) + _GRADIENT_COST / min(inputs, _WINOGRAD_BLOCK)
+    return _tiles(window) * (36 + transforms) + _SUMS_COST < _pixels(window) * 9
+
+
+class WeightGradient:
+    """The weight gradient of one convolution at one size.
+
+    Args:
+        window: From the input to the output. No extent is zero.
+        groups: Their number.
+        outputs: The output channels of one group.
+        inputs: The input channels of one group.
+        threads: How many threads to cut the work for.
+        winograd: Whether to use Winograd's method where the window allows it. None leaves it to an estimate.
+
+    Attributes:
+        winograd: Whether Winograd's method is used.
+        exchanged: Whether the two images swap their parts. With either, a NaN that belongs to one tap may reach all.
+    """
+
+    def __init__(
+        self, window: Window, groups: int, outputs: int, inputs: int, threads: int, winograd: bool | None = None
+    ) -> None:
+        axes = window.depth, window.height, window.width
+        # The input is copied once for each tap. With few output channels, it costs less to copy the gradient instead.
+        self.exchanged = groups == 1 and outputs < min(inputs, 16) and all(axis.stride == 1 for axis in axes)
+        if self.exchanged:
+            axes = tuple(map(_reversed, axes))  # type: ignore[assignment]
+            window, outputs, inputs = Window(window.batch, *axes), inputs, outputs
+        taps = []
+        for place in itertools.product(*[axis.live_taps() for axis in axes]):
+            shifts = [tap * axis.dilation - axis.padding for tap, axis in zip(place, axes, strict=True)]
+            taps.append(_Tap(*shifts, (place[0] * axes[1].kernel + place[1]) * axes[2].kernel + place[2]))
+        self._taps = (_Tap * len(taps))(*taps)
+        if winograd is None:
+            winograd = _winograd_gains(window, outputs, inputs)
+        self.winograd = winograd and allows_winograd(window)
+        if self.winograd:
+            output_block, input_block = _even_block(outputs, _WINOGRAD_BLOCK), _even_block(inputs, _WINOGRAD_BLOCK)
+            step, length = min(64, 2 * _WINOGRAD_FLOATS // (output_block + input_block)), _tiles(window)
+        else:
+            output_block = _even_block(outputs, _OUTPUT_BLOCK)
+            input_block = _even_block(inputs, _BLOCK_FLOATS // output_block // max(len(taps), 1))
+            step, length = _STEP, _pixels(window)
+        # Where the blocks do not share out evenly, cut the pixels if they are many, and otherwise the channels.
+        parts = 1
+        while (blocks := groups * _divide_up(outputs, output_block) * _divide_up(inputs, input_block)) < 4 * threads:
+            wanted = threads // math.gcd(blocks, threads)
+            if wanted == 1 or length >= 2 * step * wanted or max(output_block, input_block) <= 16:
+                parts = max(1, min(wanted, length // step))
+                break
+            if output_block >= input_block:
+                output_block = _even_block(outputs, output_block // 32 * 16)
+            else:
+                input_block = _even_block(inputs, input_block // 32 * 16)
+        self._settings = (window, groups, outputs, inputs, output_block, input_block, parts, step, self.winograd)
+
+    def __call__(self, x: torch.Tensor, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        """Return the gradient of a weight of this shape, contiguous. The images have the sizes that were planned."""
+        if not self.exchanged:
+            return self._run(x, grad, shape)
+        turned = self._run(grad, x, (shape[1], shape[0], math.prod(shape[2:])))
+        return turned.flip(2).transpose(0, 1).contiguous().view(shape)
+
+    def _run(self, x: torch.Tensor, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        (x, x_pitch), (grad, grad_pitch), dweight = calls.pixels_of(x), calls.pixels_of(grad), calls.empty(*shape)
+        taps = len(self._taps), ctypes.addressof(self._taps)
+        call = _Arguments(*self._settings, *taps, address(x), x_pitch, address(grad), grad_pitch, dweight.data_ptr())
+        calls.run("al_train_weight_gradient", call)
+        return dweight

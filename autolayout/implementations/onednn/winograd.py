@@ -1,0 +1,64 @@
+"""Inference of 3x3 convolutions on the CPU with Winograd's algorithm, which oneDNN lacks there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autolayout.implementations.onednn import packed, tiles
+from autolayout.implementations.onednn.packed_weight import PackedWeight
+from autolayout.implementations.patterns import conv as conv_patterns
+from autolayout.implementations.patterns import fused
+from autolayout.implementations.patterns.exact_zeros import needs_exact_zeros
+from autolayout.implementations.patterns.finite import has_finite_norm
+from autolayout.implementations.registry import register
+from autolayout.layers.site import Site
+from autolayout.plan.records import INFERENCE
+
+
+def _check(site: Site) -> str | None:
+    shape, output = site.input.shape, site.output
+    if reason := tiles.unsuitable(site.detail.geometry, shape, output.shape[1], output.dtype):
+        return reason
+    if needs_exact_zeros(site):
+        return "it cannot keep exact zeros, and its result may be compared, divided by or used as a mask"
+    return packed.check(site)
+
+
+def _build(site: Site) -> Callable[..., Any]:
+    chain: conv_patterns.FusedConv = site.detail
+    tiling = tiles.Tiling(chain.geometry, site.input.shape, site.output.shape[1])
+
+    def prepare(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
+        return tiles.transform(weight).contiguous(), packed.packed_weight(weight, chain.geometry, None), bias
+
+    def compute(
+        x: torch.Tensor,
+        residual: torch.Tensor | None,
+        transformed: torch.Tensor,
+        weight: PackedWeight,
+        bias: torch.Tensor,
+    ) -> Any:
+        if not tiling.fits(x):
+            return fused.finish(chain, packed.convolve_at_any_size(chain.geometry, x, weight, bias), residual)
+        result = tiling.convolve(x, transformed, bias)
+        # A tile spreads a NaN or an infinity beyond the pixels that it belongs to, and its transforms can overflow.
+        return fused.finish(chain, result, residual) if has_finite_norm(result) else None
+
+    return fused.kernel(site, prepare, compute)
+
+
+def add_entries() -> None:
+    """Register this file's implementations."""
+    register(
+        "winograd_conv",
+        conv_patterns.CONVOLUTION,
+        _build,
+        devices="cpu",
+        modes=INFERENCE,
+        check=_check,
+        default=False,
+        purpose="Winograd's algorithm on 4x4 tiles, with the norm folded in: a quarter of the multiplications.",
+    )

@@ -1,0 +1,127 @@
+"""What every inference kernel for a chain shares: folded weights from the cache, and the fallback to torch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autolayout import devices
+from autolayout.core.layout import to_channels_last
+from autolayout.implementations.patterns.conv import FusedConv, fold
+from autolayout.implementations.patterns.finite import has_finite_norm
+from autolayout.implementations.patterns.geometry import Geometry
+from autolayout.layers.site import Site
+from autolayout.plan.records import CHANNELS_LAST
+
+# Takes the input, the residual or None, and the prepared weights. To have torch's own operators run instead, it
+# returns None, and must not have written to an input.
+Compute = Callable[..., torch.Tensor | None]
+_REMEMBERED_SHAPES = 16  # for each kernel
+
+
+def needs_cache(site: Site) -> str | None:
+    """Return the reason to decline a site at which no derived weights may be kept, or None."""
+    return None if site.caches_weights else "it keeps derived weights, and cache_weights is False"
+
+
+def finish(chain: FusedConv, result: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+    """Add the residual and apply the activation, in place, for a kernel that does not fuse them."""
+    if residual is not None:
+        result.add_(residual)
+    return chain.activation.in_place(result)
+
+
+def result_shape(geometry: Geometry, inputs: int, outputs: int, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Return the shape of a convolution's result, or None if its input or result is empty, or torch would raise.
+
+    Args:
+        geometry: The convolution.
+        inputs: The number of channels that it takes.
+        outputs: The number of channels that it returns.
+        shape: The shape of the input.
+    """
+    if len(shape) != geometry.rank + 2 or shape[1] != inputs or 0 in shape:
+        return None
+    if geometry.transposed:
+        settings = geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, geometry.output_padding
+        extent = tuple(
+            (size - 1) * step - 2 * pad + gap * (taps - 1) + extra + 1
+            for size, taps, step, pad, gap, extra in zip(shape[2:], *settings, strict=True)
+        )
+    else:
+        extent = geometry.output_extent(shape[2:])
+    return (shape[0], outputs, *extent) if min(outputs, *extent) > 0 else None
+
+
+def kernel(
+    site: Site,
+    prepare: Callable[[torch.Tensor, torch.Tensor], tuple],
+    compute: Compute,
+    loses_nan: bool = False,
+    flat: bool = True,
+    *,
+    geometry: Geometry | None = None,
+    casts: bool = True,
+) -> Callable[..., Any]:
+    """Return the kernel for a site whose ``detail`` is a FusedConv.
+
+    torch's own operators run instead of ``compute`` for an empty tensor, a shape that torch refuses, a residual that
+    broadcasts, and weights that cannot be cached or (on the CPU) are not finite. No state passes between kernels.
+
+    Args:
+        site: The site.
+        prepare: Turns the folded weight and bias into the tuple that ``compute`` takes, which is cached.
+        compute: See ``Compute``.
+        loses_nan: Whether ``compute`` may turn a NaN into a number. It then gets only inputs that cannot make one.
+        flat: Whether ``prepare`` and ``compute`` see a 1-D convolution as a 2-D one over a single row.
+        geometry: What ``compute`` does to the input's shape, if that is not what the chain's convolution does.
+        casts: If False, ``compute`` gets the input in the dtype that it came in, and casts it as autocast would.
+
+    Raises:
+        ValueError: If ``loses_nan`` is set on a device where the inputs cannot be read without stalling it.
+    """
+    chain: FusedConv = site.detail
+    output, dtype, unfused = site.output, site.output.dtype, site.unfused
+    lifted, has_residual = flat and chain.geometry.rank == 1, chain.residual is not None
+    may_read_back = devices.of(site.device).may_read_back
+    if loses_nan and not may_read_back:
+        raise ValueError(f"a kernel on {site.device} has to keep NaN by itself, because its inputs cannot be checked")
+    shape_for = functools.lru_cache(_REMEMBERED_SHAPES)(
+        functools.partial(result_shape, geometry or chain.geometry, site.input.shape[1], output.shape[1])
+    )
+
+    def derive(*values: Any) -> tuple:
+        weight, bias = fold(chain, output, iter(values))
+        if may_read_back and not (has_finite_norm(weight) and has_finite_norm(bias)):
+            return ()
+        return prepare(weight.unsqueeze(2) if lifted else weight, bias)
+
+    derived = site.derived(derive, chain.constants)
+
+    def attempt(x: torch.Tensor, residual: torch.Tensor | None, weights: tuple) -> torch.Tensor | None:
+        if casts and x.dtype != dtype:
+            x = x.to(dtype)  # as autocast would
+        if loses_nan and not (has_finite_norm(x) and (residual is None or has_finite_norm(residual))):
+            return None
+        if not lifted:
+            return compute(x, residual, *weights)
+        result = compute(x.unsqueeze(2), None if residual is None else residual.unsqueeze(2), *weights)
+        return None if result is None else result.squeeze(2)
+
+    def run(*inputs: torch.Tensor) -> torch.Tensor:
+        shape = shape_for(inputs[0].shape)
+        if shape is None:
+            # In the original layout, because the backend that torch picks decides what it raises.
+            result = site.as_written(*inputs)
+            return to_channels_last(result) if site.layout == CHANNELS_LAST else result
+        weights, residual = derived.value, inputs[-1] if has_residual else None
+        if weights and (residual is None or residual.shape == shape):
+            computed = attempt(inputs[0], residual, weights)
+            if computed is not None:
+                return computed
+        return unfused(*inputs)
+
+    return run

@@ -1,0 +1,111 @@
+"""Join neighbouring kernels of an emitted graph into one call, where their implementations offer that."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx, nn
+
+from autolayout.capture.operators import SIZES, names
+from autolayout.capture.program import expect, info
+from autolayout.layers.code import Named
+from autolayout.layers.fusion_group import FusionGroup
+from autolayout.layers.partition import Layer, Partition
+from autolayout.layers.rules import kind
+from autolayout.plan.records import Choice
+from autolayout.weights.cache import WeightCache
+
+_CATS = names("cat concat")
+_VIEWS = _CATS | names("to_channels_last to_layout permute transpose reshape view flatten split chunk getitem")
+_ARITHMETIC_HOMES = ("_operator", "math")
+_ARITHMETIC = (expect, max, min, int, float, bool, len, abs, round)
+
+
+def offer(
+    node: fx.Node, partition: Partition, layer: Layer, choice: Choice, root: nn.Module, cache: WeightCache
+) -> None:
+    """Note on a kernel's node how its implementation joins it with its neighbours, if it does."""
+    entry, match = layer.matches[choice.implementation]
+    if entry.join is not None and match.nodes == layer.nodes:
+        node.meta["join"] = entry.join
+
+
+def join_all(graph: fx.Graph, partition: Partition) -> None:
+    """Replace each stretch of kernels that share a ``join`` function with one call."""
+    members: dict[fx.Node, None] = {}
+    join = None
+    for node in list(graph.nodes):
+        own = node.meta.get("join")
+        if own is not None and join in (None, own):
+            members[node], join = None, own
+        elif own is None and _may_follow(node, members, partition):
+            members[node] = None
+        elif own is not None or not _may_run_first(node, members, partition):
+            _replace(graph, list(members), join, partition)
+            members, join = {node: None} if own else {}, own
+
+
+def _is_harmless(layer: Layer) -> bool:
+    return not any(info(node).writes or info(node).effect or info(node).opaque for node in layer.nodes)
+
+
+def _may_follow(node: fx.Node, members: dict[fx.Node, None], partition: Partition) -> bool:
+    """Return whether a node that is no kernel may lie inside a stretch."""
+    if kind(node) == "to_channels_last":
+        return True
+    layer = partition.by_name.get(node.meta.get("layer", ""))
+    if layer is None or not any(value in members for value in node.all_input_nodes):
+        return False
+    if kind(node) == "to_layout":
+        return True
+    if not _is_harmless(layer) or "out" in node.kwargs:
+        return False
+    if not layer.shape_only:
+        return kind(node) in _VIEWS
+    # Its result must depend on its arguments alone, since it may be computed once for many calls.
+    return (
+        kind(node) in SIZES or node.target in _ARITHMETIC or getattr(node.target, "__module__", "") in _ARITHMETIC_HOMES
+    )
+
+
+def _may_run_first(node: fx.Node, members: dict[fx.Node, None], partition: Partition) -> bool:
+    """Return whether a node in the midst of a stretch can stay outside it, and run before it."""
+    if any(value in members for value in node.all_input_nodes):
+        return False
+    layer = partition.by_name.get(node.meta.get("layer", ""))
+    return node.op == "get_attr" or (layer is not None and layer.shape_only and _is_harmless(layer))
+
+
+def _replace(graph: fx.Graph, nodes: list[fx.Node], join: Callable[..., Any] | None, partition: Partition) -> None:
+    """Put one call in the place of some nodes. Views and conversions after the last kernel are left where they are."""
+    while nodes and "join" not in nodes[-1].meta and kind(nodes[-1]) not in _CATS:
+        nodes.pop()
+    kernels = [node for node in nodes if "join" in node.meta]
+    if join is None or len(nodes) < 2:
+        return
+    inside = set(nodes)
+    inputs = tuple(dict.fromkeys(value for node in nodes for value in node.all_input_nodes if value not in inside))
+    outputs = [node for node in nodes if not inside.issuperset(node.users)]
+    # The joined kernel gets a graph of its own, because these nodes are about to be erased.
+    own = fx.Graph()
+    copies = {value: own.placeholder(value.name) for value in inputs}
+    for node in nodes:
+        copies[node] = own.node_copy(node, copies.__getitem__)
+    group = FusionGroup(
+        tuple(copies[value] for value in inputs),
+        tuple(copies[node] for node in nodes),
+        tuple(copies[node] for node in outputs),
+        {copies[node]: node.target.func for node in kernels},  # type: ignore[union-attr]
+    )
+    main = max(kernels, key=lambda node: partition.by_name[node.meta["layer"]].is_convolution)
+    with graph.inserting_before(nodes[-1].next):
+        call = graph.create_node("call_function", Named(f"{kind(main)}_joined", join(group)), inputs, name="joined")
+        call.meta["layer"] = main.meta["layer"]
+        for index, node in enumerate(outputs):
+            result = graph.create_node("call_function", operator.getitem, (call, index), name=node.name)
+            result.meta["layer"] = node.meta["layer"]
+            node.replace_all_uses_with(result, delete_user_cb=lambda user: user not in inside)
+    for node in reversed(nodes):
+        graph.erase_node(node)

@@ -1,1 +1,0 @@
-"""What an optimized model needs on every call: conversions, guards and the weight cache."""

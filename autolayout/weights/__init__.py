@@ -1,0 +1,1 @@
+"""The cache of prepacked weights."""
