@@ -124,6 +124,12 @@ def _check(parser: argparse.ArgumentParser) -> None:
         help="the most of kernel time that transposes may take",
     )
     add(
+        "--min-share",
+        type=percent,
+        metavar="PERCENT",
+        help="for the report of `autolayout run`: the least share of convolution calls that must run fast",
+    )
+    add(
         "--min-speedup",
         type=_number("a ratio, such as 1.2", "x"),
         metavar="RATIO",

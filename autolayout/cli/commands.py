@@ -16,8 +16,8 @@ from pathlib import Path
 
 from autolayout.cli import arguments
 from autolayout.errors import InputError
-from autolayout.report import Report, check_writable, files, gate, markdown, schema, terminal
-from autolayout.report.wording import printable
+from autolayout.report import Report, check_writable, files, gate, markdown, schema, summary, terminal
+from autolayout.report.wording import printable, shareable
 
 logger = logging.getLogger(__name__)
 FINE, ERROR, GATE_FAILED, INTERRUPTED = 0, 1, 3, 130
@@ -91,16 +91,13 @@ def _profile(args: argparse.Namespace, argv: list[str]) -> int:
     if args.trace:
         from autolayout.profiling.traces import trace_report
 
-        trace = os.path.expanduser(args.trace)
-        if os.path.realpath(trace) == os.path.realpath(paths.json):
-            raise InputError(f"the report would overwrite the trace {args.trace}; choose another --name or --out")
-        report = Report(trace_report(trace))
+        report = Report(trace_report(os.path.expanduser(args.trace)))
     else:
         _check_model_files(args)
         from autolayout.cli.run import optimize
 
         report = optimize(args)
-    report = Report({**report.data, "command": shlex.join(["autolayout", *map(_portable, argv)])})
+    report = Report({**report.data, "command": shlex.join(["autolayout", *shareable(argv)])})
     report.save(target)
     _append_to_step_summary(report.to_markdown())
     render = terminal.details if args.trace else terminal.verdict
@@ -126,7 +123,11 @@ def _check_model_files(args: argparse.Namespace) -> None:
 
 def _show(args: argparse.Namespace) -> int:
     report = Report.load(args.report)
-    if args.format == "text":
+    if args.format == "text" and report.data.get("kind") == "program":
+        if args.steps:
+            raise InputError(f"{args.report} is the report of a program, which lists no steps; leave --steps out")
+        _print(str(report))
+    elif args.format == "text":
         render = terminal.steps if args.steps else terminal.details
         _print(render(schema.complete(report.data)))
     else:
@@ -138,17 +139,19 @@ def _show(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    report = schema.complete(Report.load(args.report).data)
+    saved = Report.load(args.report)
+    report = schema.complete(saved.data)
     baseline = schema.complete(Report.load(args.baseline).data) if args.baseline else None
     result = gate.check(
         report,
         baseline,
         max_transpose_share=args.max_transpose_share,
+        min_share=args.min_share,
         min_speedup=args.min_speedup,
         max_slowdown=args.max_slowdown,
         remaining_only=args.remaining_only,
     )
-    _append_to_step_summary(markdown.gate(result, report))
+    _append_to_step_summary(markdown.gate(result, summary.name(report), saved.to_markdown()))
     _print(terminal.gate(result))
     return GATE_FAILED if result.failures else FINE
 
@@ -165,18 +168,6 @@ def _default_name(args: argparse.Namespace) -> str:
         if args.train:
             parts.append("train")
     return re.sub(r"[^\w.-]+", "-", "-".join(parts)).strip(".-") or "model"
-
-
-def _portable(argument: str) -> str:
-    """Return an argument without its absolute path, because reports are committed and shared."""
-    prefix = re.match(r"--[\w-]+=|hf:|", argument)
-    assert prefix  # the last alternative matches anything
-    path = Path(argument[prefix.end() :])
-    if not path.is_absolute():
-        return argument
-    if path.is_relative_to(Path.cwd()):
-        return prefix.group() + path.relative_to(Path.cwd()).as_posix()
-    return prefix.group() + path.name
 
 
 def _append_to_step_summary(text: str) -> None:

@@ -4,17 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from autolayout.errors import InputError
+from autolayout.report import schema
 
 # A report of 2,000 layers takes a few MB. Anything far larger is a trace or a checkpoint given by mistake.
 MAX_BYTES = 200 * 2**20
+# Parsing takes many times a file's size in memory, so a file larger than this must start like a report.
+_HEAD_BYTES = 4 * 2**20
 _SUFFIXES = (".html", ".json", ".md")
+# How each file of a report starts. The JSON's second form is with its keys sorted.
+_STARTS = {
+    ".html": re.compile(r"<!doctype html>.{,1000}<title>[^<]*: autolayout report</title>", re.DOTALL | re.IGNORECASE),
+    ".md": re.compile(r"## autolayout: (`[^`\n]*`|<code>.*</code>|)(\s+\*\*|\. (Check|Nothing was checked))"),
+    ".json": re.compile(
+        r'\{\s*("format"\s*:\s*\d+\s*,\s*"kind"\s*:\s*"(optimize|profile|trace|program)"'
+        r'|"after"\s*:\s*(\{\s*"copies"|null\s*,\s*"before"\s*:\s*\{\s*"copies"))'
+    ),
+}
 
 
 class ReportPaths(NamedTuple):
@@ -47,7 +61,11 @@ def read_json(path: str | os.PathLike[str]) -> Any:
         raise InputError(f"{path} is a rendering of a report; give the JSON beside it, {file.with_suffix('.json')}")
     try:
         with file.open("rb") as stream:
-            raw = stream.read(MAX_BYTES + 1)
+            raw = stream.read(_HEAD_BYTES)
+            if stream.peek(1):
+                if not _starts_like_a_report(raw, ".json"):
+                    raise InputError(f"{path} is not an autolayout report. {_TRACE_HINT}")
+                raw += stream.read(MAX_BYTES)
     except OSError as error:
         raise InputError(f"cannot read the report {path}: {error.strerror}") from None
     if len(raw) > MAX_BYTES or raw.startswith(b"\x1f\x8b"):
@@ -70,6 +88,23 @@ def read_json(path: str | os.PathLike[str]) -> Any:
 _TRACE_HINT = "To make one from a profiler trace, run `autolayout profile --trace FILE`"
 
 
+def _starts_like_a_report(head: bytes, suffix: str) -> bool:
+    return bool(_STARTS[suffix].match(head.decode(json.detect_encoding(head), "replace").lstrip()))
+
+
+def _may_replace(target: Path, suffix: str) -> bool:
+    """Return whether a file is empty or belongs to a report, which may be damaged or saved again by an editor."""
+    with target.open("rb") as stream:
+        head = stream.read(_HEAD_BYTES)
+    if not head or _starts_like_a_report(head, suffix):
+        return True
+    try:
+        schema.complete(json.loads(head))
+    except (ValueError, RecursionError):
+        return False
+    return suffix == ".json"
+
+
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Raise InputError if `Report.save(path)` could not succeed. Leaves nothing behind."""
     for file in report_paths(path):
@@ -87,7 +122,26 @@ def check_writable(path: str | os.PathLike[str]) -> None:
             raise _unwritable(file, error) from None
 
 
-def write_together(contents: dict[Path, str]) -> None:
+def write_report(path: str | os.PathLike[str], data: schema.Record, html: str, markdown: str) -> Path:
+    """Write a record and its two renderings, and return the HTML's path. Raises InputError."""
+    paths = report_paths(path)
+    record = json.dumps(_without_nan(data), indent=1, ensure_ascii=False) + "\n"
+    _write_together({paths.html: html, paths.markdown: markdown, paths.json: record})
+    return paths.html
+
+
+def _without_nan(value: Any) -> Any:
+    """Return a value with null for each NaN and infinity, which JSON does not allow."""
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_without_nan(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def _write_together(contents: dict[Path, str]) -> None:
     """Write files that belong together.
 
     Raises:
@@ -117,10 +171,16 @@ def write_together(contents: dict[Path, str]) -> None:
 
 
 def _target(file: Path) -> Path:
-    """Return the file that a path's symbolic links lead to. Renaming onto a link would replace the link."""
+    """Return the file that a path's symbolic links lead to. Renaming onto a link would replace the link.
+
+    Raises:
+        InputError: Something other than a report is there.
+    """
     target = Path(os.path.realpath(file))
     if target.exists() and not target.is_file():
         raise InputError(f"cannot write {file}: it exists and is not a file; choose another name")
+    if target.exists() and not _may_replace(target, file.suffix.lower()):
+        raise InputError(f"cannot write {file}: it exists and is not a report; choose another name, or move that file")
     return target
 
 

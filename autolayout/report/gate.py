@@ -53,6 +53,7 @@ def check(
     baseline: Record | None = None,
     *,
     max_transpose_share: float | None = None,
+    min_share: float | None = None,
     min_speedup: float | None = None,
     max_slowdown: float | None = None,
     remaining_only: bool = False,
@@ -63,6 +64,7 @@ def check(
         report: A completed record.
         baseline: A completed record that the report may not have more layout work than.
         max_transpose_share: The largest percentage of kernel time that transposes may take.
+        min_share: The least percentage of a program's convolution calls that must run fast.
         min_speedup: The speed-up that the report's interval must reach.
         max_slowdown: The percentage by which the report may be slower than the baseline, beyond their intervals.
         remaining_only: Compare the optimized models' layout work, instead of the originals'.
@@ -74,6 +76,18 @@ def check(
         InputError: The baseline is of another kind of run, or `remaining_only` is set and a record has no plan.
     """
     result = GateResult()
+    if baseline is not None and _run_kind(report) != _run_kind(baseline):
+        raise InputError(
+            f"the report is of {_run_kind(report)} and the baseline is of {_run_kind(baseline)}, so they cannot be "
+            "compared; record the baseline with the same command"
+        )
+    if report["kind"] == "program":
+        if remaining_only or (max_transpose_share, min_speedup, max_slowdown) != (None, None, None):
+            raise InputError("the report is of a whole program, which only --min-share and --baseline can gate")
+        _check_program(result, report, baseline, min_share)
+        return result
+    if min_share is not None:
+        raise InputError(f"--min-share gates the report of `autolayout run`, but this one is of {_run_kind(report)}")
     if remaining_only:
         _require_plans(report, baseline)
     if max_transpose_share is not None:
@@ -87,6 +101,17 @@ def check(
     if not result.failures and not result.passes:
         result.notes.append("The report is valid. Give --baseline, --max-transpose-share or --min-speedup to gate it.")
     return result
+
+
+def _check_program(result: GateResult, report: Record, baseline: Record | None, minimum: float | None) -> None:
+    fast, total = (report["program"]["convolution_calls"][key] for key in ("optimized", "total"))
+    found = f"{wording.fraction(fast, total)} of the convolution calls ran fast"
+    if minimum is not None:
+        result.judge(total > 0 and 100 * fast >= minimum * total, f"{found}; the minimum is {minimum:g}%.")
+    if baseline is not None:
+        old_fast, old_total = (baseline["program"]["convolution_calls"][key] for key in ("optimized", "total"))
+        passed = total > 0 and old_total > 0 and fast / total >= old_fast / old_total - 0.05
+        result.judge(passed, f"{found}, against {wording.fraction(old_fast, old_total)} in the baseline.")
 
 
 def _check_share(result: GateResult, report: Record, limit: float) -> None:
@@ -122,6 +147,8 @@ def _check_speedup(result: GateResult, report: Record, minimum: float) -> None:
 
 
 def _run_kind(report: Record) -> str:
+    if report["kind"] == "program":
+        return "a whole program"
     if report["kind"] == "trace":
         return "a recorded trace"
     kind = f"{report['mode']} on {report['environment']['device'].split(':')[0]}"
@@ -148,11 +175,6 @@ def _require_plans(report: Record, baseline: Record | None) -> None:
 
 
 def _check_baseline(result: GateResult, report: Record, baseline: Record, remaining_only: bool) -> None:
-    if _run_kind(report) != _run_kind(baseline):
-        raise InputError(
-            f"the report is of {_run_kind(report)} and the baseline is of {_run_kind(baseline)}, so they cannot be "
-            "compared; record the baseline with the same command"
-        )
     if differences := _differences(report, baseline):
         result.notes.append(f"The baseline differs in {differences}, which can change the library's transposes.")
     earlier_failures = len(result.failures)

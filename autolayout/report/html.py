@@ -30,13 +30,15 @@ class Bar:
 
 def render(report: Record) -> str:
     """Return the page of a completed record, with as much detail as fits into MAX_BYTES."""
-    template = _environment().get_template("report.html.j2")
+    template = templates().get_template("report.html.j2")
     for max_rows, max_candidates in _DETAIL:
         page = template.render(
             report=report,
+            name=report["model"]["name"],
+            command=report["command"],
             max_rows=max_rows,
             charts=_charts(report),
-            environment=_metas(report),
+            environment=_facts(report),
             calls=[_call(report, call, max_rows, max_candidates) for call in calls.planned_calls(report)],
         )
         if len(page.encode()) <= MAX_BYTES:
@@ -103,9 +105,8 @@ def _bars(rows: list[_Row]) -> list[Bar]:
     ]
 
 
-def _metas(report: Record) -> dict[str, str]:
-    """Return the names and values that the page lists under Environment."""
-    model, plan = report["model"], report["plan"]
+def environment_facts(report: Record) -> dict[str, str]:
+    """Return the names and values of a record's `environment`, as one flat table."""
     facts: Record = {}
     for key, value in report["environment"].items():
         if key == "libraries":
@@ -114,6 +115,17 @@ def _metas(report: Record) -> dict[str, str]:
             facts.update({f"{key}.{name}": item for name, item in value.items()})
         else:
             facts[key.replace("_", " ")] = value
+    return _as_text(facts)
+
+
+def _as_text(facts: Record) -> dict[str, str]:
+    return {name: str(value) for name, value in facts.items() if value is not None and value != ""}
+
+
+def _facts(report: Record) -> dict[str, str]:
+    """Return the names and values that the page lists under Environment."""
+    model, plan = report["model"], report["plan"]
+    facts: Record = environment_facts(report)
     if model["parameters"] is not None:
         facts["parameters"] = f"{model['parameters']:,}"
     if model["convolutions"] and model["convolutions_in_graph"] is not None:
@@ -123,7 +135,7 @@ def _metas(report: Record) -> dict[str, str]:
         facts["time to optimize"] = plan["seconds"] and wording.duration(plan["seconds"] * 1e6)
     if report["speedup"]:
         facts["race rounds"] = report["speedup"]["rounds"]
-    return {name: str(value) for name, value in facts.items() if value is not None and value != ""}
+    return _as_text(facts)
 
 
 def _prose(text: str) -> Markup:
@@ -145,7 +157,8 @@ def _finalize(value: Any) -> Any:
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
+    """Return the templates of the pages. They escape all that they print."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("autolayout.report"),
         autoescape=True,

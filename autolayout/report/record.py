@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
-import math
 import os
 from pathlib import Path
 from typing import Any
 
 from autolayout.errors import InputError
-from autolayout.report import files, html, markdown, schema, terminal
+from autolayout.report import files, html, markdown, program, schema, terminal
 
 
 class Report:
@@ -54,23 +52,23 @@ class Report:
             The path of the HTML file.
 
         Raises:
-            InputError: A file cannot be written.
+            InputError: A file cannot be written, or exists and is not a report.
         """
-        paths = files.report_paths(path)
-        record = json.dumps(_without_nan(self.data), indent=1, ensure_ascii=False) + "\n"
-        files.write_together({paths.html: self.to_html(), paths.markdown: self.to_markdown(), paths.json: record})
-        return paths.html
+        return files.write_report(path, self.data, self.to_html(), self.to_markdown())
 
     def to_html(self) -> str:
         """Return the whole report as one offline page."""
-        return html.render(schema.complete(self.data))
+        report = schema.complete(self.data)
+        return program.to_html(report) if report["kind"] == "program" else html.render(report)
 
     def to_markdown(self) -> str:
         """Return a summary that fits a pull-request comment."""
-        return markdown.render(schema.complete(self.data))
+        report = schema.complete(self.data)
+        return program.to_markdown(report) if report["kind"] == "program" else markdown.render(report)
 
     def __str__(self) -> str:
-        return terminal.verdict(schema.complete(self.data))
+        report = schema.complete(self.data)
+        return program.to_text(report) if report["kind"] == "program" else terminal.verdict(report)
 
     __repr__ = __str__
 
@@ -83,14 +81,3 @@ class Report:
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.data]
-
-
-def _without_nan(value: Any) -> Any:
-    """Return a value with null for each NaN and infinity, which JSON does not allow."""
-    if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_without_nan(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value

@@ -27,11 +27,18 @@ class _ByName:
     shape: Any
 
 
+@dataclass(frozen=True)
+class _Signed:
+    """A number that may be below 0."""
+
+    kind: type
+
+
 def _list(shape: Any) -> _Optional:
     return _Optional([shape], [])
 
 
-# A shape is a type, a tuple of allowed strings, [item shape], {key: shape}, or one of the two classes above.
+# A shape is a type, a tuple of allowed strings, [item shape], {key: shape}, or one of the classes above.
 _TEXT = _Optional(str, "")
 _TIME = _Optional(float)
 _COUNT = _Optional(int)
@@ -108,6 +115,10 @@ _PLAN = {
     "calls": _list(_CALL),
     "unavailable": _list({"name": str, "reason": _TEXT}),
 }
+_ENVIRONMENT = {
+    "device": _TEXT, "device_name": _TEXT, "torch": _TEXT, "threads": _COUNT, "dtype": _TEXT, "autocast": _TEXT,
+    "libraries": _Optional(dict, {}), "cudnn": _Optional(dict, {}),
+}  # fmt: skip
 _REPORT = {
     "kind": _Optional(("optimize", "profile", "trace"), "optimize"),
     "command": _TEXT,
@@ -116,10 +127,7 @@ _REPORT = {
         "convolutions": _COUNT, "convolutions_in_graph": _COUNT,
     }, {}),
     "mode": _Optional(("inference", "training")),
-    "environment": {
-        "device": _TEXT, "device_name": _TEXT, "torch": _TEXT, "threads": _COUNT, "dtype": _TEXT, "autocast": _TEXT,
-        "libraries": _Optional(dict, {}), "cudnn": _Optional(dict, {}),
-    },
+    "environment": _ENVIRONMENT,
     "before": _PROFILE,
     "after": _Optional(_PROFILE),
     "speedup": _SPEEDUP,
@@ -140,6 +148,29 @@ _REPORT = {
         "parameters": _COUNT, "layout": _TEXT, "time_us": _TIME,
     }),
     "plan": _Optional(_PLAN),
+}  # fmt: skip
+_CONVOLUTION_CALLS = {"optimized": int, "total": int}
+_KIND_OF_CALL = {
+    "method": _METHOD, "description": _TEXT, "calls": int, "optimized_calls": int, "seconds": _TIME,
+    "speedup": _Optional(float), "planning_seconds": _TIME, "reason": _TEXT,
+}  # fmt: skip
+_PROGRAM_REPORT = {
+    "kind": ("program",),
+    "environment": _Optional(_ENVIRONMENT, {}),
+    "program": {
+        "command": _list(str),
+        "exit_code": _Optional(_Signed(int)),
+        "seconds": _TIME,
+        "planning_seconds": _Optional(float, 0.0),
+        "saved_seconds": _Optional(_Signed(float)),
+        "convolution_calls": _CONVOLUTION_CALLS,
+        "models": _list({
+            "name": str,
+            "convolution_calls": _CONVOLUTION_CALLS,
+            "kinds": _list(_KIND_OF_CALL),
+            "untraced": _list({"module": _TEXT, "reason": _TEXT, "source": _TEXT}),
+        }),
+    },
 }  # fmt: skip
 _NOUNS = {
     str: "text", bool: "true or false", int: "a whole number from 0", float: "a number from 0",
@@ -162,6 +193,8 @@ def complete(data: Any) -> Record:
         raise InputError(
             f"the report has format {version}, newer than this release reads ({FORMAT}); upgrade autolayout"
         )
+    if data.get("kind") == "program":
+        return _complete_program(data)
     report: Record = _conform(data, _REPORT, "")
     for side in ("before", "after"):
         profile = report[side]
@@ -173,6 +206,14 @@ def complete(data: Any) -> Record:
     return report
 
 
+def _complete_program(data: Record) -> Record:
+    report: Record = _conform(data, _PROGRAM_REPORT, "")
+    counts = report["program"]["convolution_calls"]
+    if counts["optimized"] > counts["total"]:
+        raise _damaged("program.convolution_calls has more optimized calls than calls")
+    return report
+
+
 def _conform(value: Any, shape: Any, where: str) -> Any:
     """Return a value with its defaults filled in. `where` is its path in the report, for an error."""
     if isinstance(shape, _Optional):
@@ -181,6 +222,9 @@ def _conform(value: Any, shape: Any, where: str) -> Any:
         if value is None:
             return None
         return _conform(value, shape.shape, where)
+    if isinstance(shape, _Signed):
+        _expect(abs(value) if type(value) in (int, float) else value, shape.kind, where)
+        return value
     if isinstance(shape, _ByName):
         _expect(value, dict, where)
         return {key: _conform(item, shape.shape, f"{where}[{key!r}]") for key, item in value.items()}

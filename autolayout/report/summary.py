@@ -10,7 +10,7 @@ from autolayout.report.schema import Record
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Statement:
     """A statement in a few words, with the sentences that explain it."""
 
     headline: str
@@ -35,7 +35,7 @@ class CallRow:
     count: str
     in_graph: str
     untraced: str
-    verdict: Verdict
+    verdict: Statement
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,13 @@ class Breakdown:
     rows: list[tuple[str, Record]]  # costliest first
 
 
+def name(report: Record) -> str:
+    """Return the name of a report's model, trace or program."""
+    if report["kind"] != "program":
+        return report["model"]["name"]
+    return next((word for word in report["program"]["command"] if word != "-m"), "program")
+
+
 def share(profile: Record | None, part: str = "transposes") -> float | None:
     """Return the percentage of kernel time that one part of a profile takes, or None where it was not measured."""
     if not profile or not profile[part] or not profile["kernels"]["time_us"]:
@@ -67,44 +74,44 @@ def share(profile: Record | None, part: str = "transposes") -> float | None:
     return 100 * profile[part]["time_us"] / profile["kernels"]["time_us"]
 
 
-def verdict(report: Record) -> Verdict:
+def verdict(report: Record) -> Statement:
     """Return the verdict on the main call's plan or, for a report without a plan, on its transposes."""
     plan, before = report["plan"], report["before"]
     if plan:
         return call_verdict({**plan, "speedup": report["speedup"]})
     if not before["measured"]:
-        return Verdict("Transposes were not measured", wording.sentence(before["reason"]), "warning")
+        return Statement("Transposes were not measured", wording.sentence(before["reason"]), "warning")
     kernels = wording.plural(before["kernels"]["count"], "kernel")
     if not before["transposes"]["count"]:
-        return Verdict("No layout transposes", f"None among {kernels}.", "good")
+        return Statement("No layout transposes", f"None among {kernels}.", "good")
     detail = (
         f"{wording.plural(before['transposes']['count'], 'transpose')} among {kernels}: "
         f"{wording.duration(before['transposes']['time_us'])} of {wording.duration(before['kernels']['time_us'])}."
     )
-    return Verdict(f"Transposes take {wording.percent(share(before))} of kernel time", detail, "warning")
+    return Statement(f"Transposes take {wording.percent(share(before))} of kernel time", detail, "warning")
 
 
-def call_verdict(call: Record) -> Verdict:
+def call_verdict(call: Record) -> Statement:
     """Return the verdict on one call, from its `applied`, `reason` and `speedup`."""
     detail = wording.sentence(call["reason"])
     if not call["applied"]:
-        return Verdict("No gain: the model runs its own code", detail, "plain")
+        return Statement("No gain: the model runs its own code", detail, "plain")
     if not call["speedup"]:
-        return Verdict("Plan applied, speed not measured", detail, "plain")
+        return Statement("Plan applied, speed not measured", detail, "plain")
     ratio = call["speedup"]["vs_original"]
     if ratio["low"] > 1:
-        return Verdict(f"{ratio['median']:.2f}x faster than the original", detail, "good")
-    return Verdict(f"Plan applied, at {ratio['median']:.2f}x the original's speed", detail, "plain")
+        return Statement(f"{ratio['median']:.2f}x faster than the original", detail, "good")
+    return Statement(f"Plan applied, at {ratio['median']:.2f}x the original's speed", detail, "plain")
 
 
-def second_size(call: Record) -> Verdict | None:
+def second_size(call: Record) -> Statement | None:
     """Return how a call's plan did at a second size, or None if that was not tried."""
     second = call["second_size"]
     if not second:
         return None
     reason = wording.sentence(second["reason"])
     if not second["inputs"]:
-        return Verdict("No second size", reason, "plain")
+        return Statement("No second size", reason, "plain")
     headline = f"At a second size, {wording.shorten(', '.join(second['inputs']), 120)}"
     sentences = []
     if speedup := second["speedup"]:
@@ -118,10 +125,10 @@ def second_size(call: Record) -> Verdict | None:
     if call["sample_size_only"]:
         sentences.append("The plan is used at the sample's size only.")
         tone = "warning"
-    return Verdict(headline, " ".join(filter(None, sentences)), tone)
+    return Statement(headline, " ".join(filter(None, sentences)), tone)
 
 
-def notices(report: Record) -> list[Verdict]:
+def notices(report: Record) -> list[Statement]:
     """Return what limited the plan or its verification: unchecked results, missing kernels and a lack of memory."""
     if not report["plan"]:
         return []
@@ -131,12 +138,12 @@ def notices(report: Record) -> list[Verdict]:
             where = f" in {call.name}" if len(planned) > 1 else ""
             what = " and ".join(call.verdict["unchecked"])
             detail = f"Some of the whole model's {what}{where} could not be compared with the original's."
-            found.append(Verdict("Not fully checked", detail, "warning"))
+            found.append(Statement("Not fully checked", detail, "warning"))
     missing = defaultdict(list)
     for entry in report["plan"]["unavailable"]:
         missing[entry["reason"]].append(f"`{entry['name']}`")
     for reason, names in missing.items():
-        found.append(Verdict("Not available here", f"{wording.some(names)}. {wording.sentence(reason)}", "warning"))
+        found.append(Statement("Not available here", f"{wording.some(names)}. {wording.sentence(reason)}", "warning"))
     too_large = [
         f"`{candidate['implementation']}` on `{wording.module(layer['module'])}`"
         for call in planned
@@ -146,7 +153,7 @@ def notices(report: Record) -> list[Verdict]:
     ]
     if too_large:
         detail = f"{wording.plural(len(too_large), 'candidate')} ran out of memory: {wording.some(too_large)}."
-        found.append(Verdict("Ruled out for memory", detail, "warning"))
+        found.append(Statement("Ruled out for memory", detail, "warning"))
     return found
 
 
@@ -171,10 +178,16 @@ def context(report: Record) -> list[str]:
     facts.append(wording.shorten(", ".join(model["inputs"]), 120))
     if environment["autocast"]:
         facts.append(f"autocast {environment['autocast']}")
-    facts.append(environment["device_name"] or environment["device"])
+    return [fact for fact in facts if fact] + machine(report)
+
+
+def machine(report: Record) -> list[str]:
+    """Return the device's name and, on the CPU, the number of threads."""
+    environment = report["environment"]
+    facts = [environment["device_name"] or environment["device"]]
     if environment["device"] == "cpu" and environment["threads"]:
         facts.append(wording.plural(environment["threads"], "thread"))
-    return [tensor_meta for tensor_meta in facts if tensor_meta]
+    return [fact for fact in facts if fact]
 
 
 def figures(report: Record) -> list[Figure]:
@@ -284,8 +297,8 @@ def leftovers(report: Record, call: calls.PlannedCall | None = None) -> list[Lef
 
     def leftover(kind: str, entry: Record, what: str) -> Leftover:
         reason, suggestion = wording.sentence(entry["reason"]), wording.sentence(entry["suggestion"])
-        name = wording.module(entry["module"])
-        return Leftover(kind, name, what, entry.get("time_us"), entry["source"], reason, suggestion)
+        module = wording.module(entry["module"])
+        return Leftover(kind, module, what, entry.get("time_us"), entry["source"], reason, suggestion)
 
     # A barrier's cost is the conversions that it forces, so the two share a row.
     barriers = {site(barrier) for barrier in structure["barriers"]}

@@ -9,14 +9,14 @@ from autolayout.report import calls, summary, wording
 from autolayout.report.gate import GateResult
 from autolayout.report.schema import Record
 
-_ROWS = 8
+ROWS = 8
 _WIDTH = 110
 _NAME_WIDTH = 72
 
 
 def verdict(report: Record) -> str:
     """Return a few lines: the verdict, its figures, and what limited the plan."""
-    return _join(_verdict(report))
+    return join(_verdict(report))
 
 
 def details(report: Record) -> str:
@@ -29,15 +29,15 @@ def details(report: Record) -> str:
         for breakdown in summary.breakdowns(report["before"]):
             rows = [
                 (f"{stat['count']:,}", wording.duration(stat["time_us"]), wording.shorten(name, _NAME_WIDTH))
-                for name, stat in breakdown.rows[:_ROWS]
+                for name, stat in breakdown.rows[:ROWS]
             ]
-            lines += ["", breakdown.title, *_table(rows, right=(0, 1)), *_more(breakdown.rows)]
+            lines += ["", breakdown.title, *table(rows, right=(0, 1)), *more(breakdown.rows)]
     lines += _leftovers(report)
     if advice := summary.next_steps(report):
         lines += ["", "What to do next"]
         for number, step in enumerate(advice, 1):
-            lines += _wrap(step, f"  {number}. ")
-    return _join(lines)
+            lines += wrap(step, f"  {number}. ")
+    return join(lines)
 
 
 def steps(report: Record) -> str:
@@ -50,7 +50,7 @@ def steps(report: Record) -> str:
         tensors = ", ".join(step["inputs"]), ", ".join(step["outputs"])
         time = wording.duration(step["time_us"])
         rows.append((wording.module(step["name"]), step["type"], *tensors, parameters, step["layout"], time))
-    return _join(["Steps, with their times in the original's profile", *_table(rows, right=(4, 6))])
+    return join(["Steps, with their times in the original's profile", *table(rows, right=(4, 6))])
 
 
 def gate(result: GateResult) -> str:
@@ -62,24 +62,24 @@ def gate(result: GateResult) -> str:
         if failure.source:
             lines.append(f"      {wording.location(failure.source)}: {failure.source['code']}")
         if failure.suggestion:
-            lines += _wrap(failure.suggestion, "      ")
+            lines += wrap(failure.suggestion, "      ")
     lines += [f"ok    {text}" for text in result.passes]
     lines += [f"note  {text}" for text in result.notes]
-    return _join([*lines, "", result.headline])
+    return join([*lines, "", result.headline])
 
 
 def _verdict(report: Record) -> list[str]:
     found = summary.verdict(report)
     lines = [f"{report['model']['name']}: {found.headline}", "  " + " | ".join(summary.context(report))]
-    lines += [*_wrap(found.detail, "  "), ""]
-    lines += _table((figure.label, figure.value, figure.note) for figure in summary.figures(report))
+    lines += [*wrap(found.detail, "  "), ""]
+    lines += table((figure.label, figure.value, figure.note) for figure in summary.figures(report))
     for index, call in enumerate(calls.planned_calls(report)):
         if index:
             other = summary.call_verdict(call.verdict)
             headline = f"In {call.name}: {other.headline}"
             if other.tone == "good":
                 headline += f" ({wording.interval(call.verdict['speedup']['vs_original'])})"
-            lines += ["", f"  {headline}", *_wrap(other.detail, "    ")]
+            lines += ["", f"  {headline}", *wrap(other.detail, "    ")]
         if second := summary.second_size(call.verdict):
             lines += _statement(second, "    ") if index else ["", *_statement(second, "  ")]
     for notice in summary.notices(report):
@@ -87,8 +87,8 @@ def _verdict(report: Record) -> list[str]:
     return lines
 
 
-def _statement(statement: summary.Verdict, lead: str) -> list[str]:
-    return _wrap(f"{statement.headline}: {statement.detail}", lead)
+def _statement(statement: summary.Statement, lead: str) -> list[str]:
+    return wrap(f"{statement.headline}: {statement.detail}", lead)
 
 
 def _calls(report: Record) -> list[str]:
@@ -96,7 +96,7 @@ def _calls(report: Record) -> list[str]:
     if not rows:
         return []
     header = ("Count", "Convolutions in a graph", "Call", "Untraced")
-    return ["", "Calls", *_table([header, *rows[:_ROWS]], right=(0, 1)), *_more(rows)]
+    return ["", "Calls", *table([header, *rows[:ROWS]], right=(0, 1)), *more(rows)]
 
 
 def _files(report: Record) -> list[str]:
@@ -104,10 +104,10 @@ def _files(report: Record) -> list[str]:
     if len(files) < 2:
         return []
     rows = [("File", "Rank", "Kernels", "Transposes")]
-    for file in files[:_ROWS]:
+    for file in files[:ROWS]:
         rank = "" if file["rank"] is None else str(file["rank"])
         rows.append((file["name"], rank, wording.stat(file["kernels"]), wording.stat(file["transposes"])))
-    return ["", "Files", *_table(rows), *_more(files)]
+    return ["", "Files", *table(rows), *more(files)]
 
 
 def _implementations(report: Record) -> list[str]:
@@ -116,30 +116,32 @@ def _implementations(report: Record) -> list[str]:
         for call in calls.planned_calls(report)
         for entry in call.sections["implementations"]
     ]
-    return ["", "Implementations", *_table(rows, right=(1,))] if rows else []
+    return ["", "Implementations", *table(rows, right=(1,))] if rows else []
 
 
 def _leftovers(report: Record) -> list[str]:
     items = summary.leftovers(report)
     lines = ["", "What is left"] if items else []
-    for item in items[:_ROWS]:
+    for item in items[:ROWS]:
         lines.append(f"  {item.module} ({item.kind}) {item.what}, {wording.duration(item.time_us)}")
         if item.source:
             lines.append(f"      {wording.location(item.source)}: {item.source['code']}")
-        lines += _wrap(f"{item.reason} {item.suggestion}".strip(), "      ")
-    return lines + _more(items)
+        lines += wrap(f"{item.reason} {item.suggestion}".strip(), "      ")
+    return lines + more(items)
 
 
-def _more(items: Sequence[object]) -> list[str]:
-    return [f"  and {len(items) - _ROWS:,} more in the HTML report"] if len(items) > _ROWS else []
+def more(items: Sequence[object]) -> list[str]:
+    """Return a line that counts the items that a table leaves out, if there are any."""
+    return [f"  and {len(items) - ROWS:,} more in the HTML report"] if len(items) > ROWS else []
 
 
-def _wrap(text: str, lead: str) -> list[str]:
+def wrap(text: str, lead: str) -> list[str]:
+    """Return a paragraph as lines, the first of which starts with `lead`."""
     wrapper = textwrap.TextWrapper(_WIDTH, lead, " " * len(lead), break_long_words=False, break_on_hyphens=False)
     return wrapper.wrap(wording.printable(text))
 
 
-def _table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> list[str]:
+def table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> list[str]:
     """Return rows with their columns aligned. Those whose index is in `right` are aligned to the right."""
     cells = [[wording.printable(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), _NAME_WIDTH) for column in zip(*cells, strict=True)]
@@ -150,5 +152,6 @@ def _table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> list[st
     return ["  " + "  ".join(pad(index, cell) for index, cell in enumerate(row)) for row in cells]
 
 
-def _join(lines: Iterable[str]) -> str:
+def join(lines: Iterable[str]) -> str:
+    """Return lines as one text, with invisible characters spelled out."""
     return "\n".join(wording.printable(line).rstrip() for line in lines)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Sequence
+from pathlib import Path
 
 from autolayout.report.schema import Record
 
 NOT_MEASURED = "not measured"
 # Controls move a terminal's cursor, format characters reorder text, and separators end a Markdown table's row.
 _INVISIBLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+_SECRET_FLAG = re.compile(r"(.*[-_.+])?(token|password|passwd|secret|(api|access|secret)[-_]?key)", re.IGNORECASE)
 
 
 def printable(text: str) -> str:
@@ -60,6 +63,20 @@ def percent(value: float | None) -> str:
     if value is None:
         return NOT_MEASURED
     return "<0.1%" if 0 < value < 0.05 else f"{value:.1f}%"
+
+
+def fraction(part: int, whole: int) -> str:
+    """Return one count as a percentage of another. Only all of it reads 100%."""
+    if not whole:
+        return NOT_MEASURED
+    if part in (0, whole):
+        return f"{100 * part // whole}%"
+    return percent(min(100 * part / whole, 99.9))
+
+
+def seconds(value: float | None) -> str:
+    """Return a time in seconds with three digits and a fitting unit."""
+    return "0 s" if value == 0 else duration(None if value is None else value * 1e6)
 
 
 def interval(ratio: Record) -> str:
@@ -116,3 +133,28 @@ def location(source: Record | None) -> str:
     if not source:
         return ""
     return source["file"] if source["line"] is None else f"{source['file']}:{source['line']}"
+
+
+def shareable(command: Sequence[str]) -> list[str]:
+    """Return a command's arguments without absolute paths and passwords, because reports are committed and shared."""
+    arguments = []
+    for previous, argument in zip(["", *command], command, strict=False):
+        name, equals, _ = argument.partition("=")
+        if previous.startswith("-") and _SECRET_FLAG.fullmatch(previous) and not argument.startswith("--"):
+            arguments.append("***")
+        elif equals and _SECRET_FLAG.fullmatch(name):
+            arguments.append(f"{name}=***")
+        else:
+            arguments.append(_relative(argument))
+    return arguments
+
+
+def _relative(argument: str) -> str:
+    prefix = re.match(r"[\w.+-]+=|hf:|", argument)
+    assert prefix  # the last alternative matches anything
+    path = Path(argument[prefix.end() :])
+    if not path.is_absolute():
+        return argument
+    if path.is_relative_to(Path.cwd()):
+        return prefix.group() + path.relative_to(Path.cwd()).as_posix()
+    return prefix.group() + path.name

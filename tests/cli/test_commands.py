@@ -122,7 +122,7 @@ def test_python_m_works_on_an_ascii_terminal():
         (["check", "r.json", "--baseline", "r.md"], 1, "r.json"),
         (["show", "été 1.json"], 1, "--trace"),
         (["profile", "--trace", "absent.json"], 1, "absent.json"),
-        (["profile", "--trace", "été 1.json", "--out", ".", "--name", "été 1"], 1, "overwrite the trace"),
+        (["profile", "--trace", "été 1.json", "--out", ".", "--name", "été 1"], 1, "is not a report"),
         (["profile", "--out", "r.md/reports"], 1, "not a folder"),
         (["profile", "--tensorboard", "r.md"], 1, "--tensorboard"),
         (["profile", "--weights", "absent.pt"], 1, "absent.pt"),

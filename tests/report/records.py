@@ -265,6 +265,32 @@ def traced():
     }
 
 
+def program(optimized=900, **changes):
+    """The record that `autolayout run` hands over: a model that mostly ran fast, and one that was called too little."""
+    fast = {"method": "forward", "description": "x: 4x3x160x160 float32, eval mode", "calls": 400, "seconds": 30.1}
+    fast.update(optimized_calls=380, speedup=2.9, planning_seconds=9.1, reason=None)
+    slow = {"method": "decode", "description": "z: 1x4x8x8 float32", "calls": 5, "optimized_calls": 0, "seconds": 7.0}
+    slow.update(speedup=None, planning_seconds=0, reason="it ran too briefly to be worth planning")
+    untraced = {"module": "layer1.0", "reason": "it branches on data", "source": "net.py:12"}
+    net = {"name": "ResNet", "convolution_calls": {"optimized": optimized, "total": 950}, "untraced": [untraced]}
+    coder = {"name": "Coder", "convolution_calls": {"optimized": 0, "total": 50}, "untraced": []}
+    return {
+        "format": 1,
+        "kind": "program",
+        "environment": {"device": "cpu", "device_name": "Test CPU", "torch": "2.14.1", "threads": 2},
+        "program": {
+            "command": ["train.py", "--epochs", "3"],
+            "exit_code": 0,
+            "seconds": 81.2,
+            "planning_seconds": 9.1,
+            "saved_seconds": 40.3,
+            "convolution_calls": {"optimized": optimized, "total": 1000},
+            "models": [{**net, "kinds": [fast]}, {**coder, "kinds": [slow]}],
+            **changes,
+        },
+    }
+
+
 def renamed(value, name):
     """The record with `name` in every free-text field and as a key of every breakdown."""
     fixed = {"kind", "mode", "id", "producer", "consumer"}

@@ -118,7 +118,12 @@ def test_names_stay_text(make):
     name = "<img src=x>|*a* [b](c) `\x1b[2J\r\n# h\u202e"
     data = schema.complete(records.renamed(make(), name))
     outcome = gate.GateResult([gate.Failure(name, name, records.source(1, name), name)], [name], [name])
-    texts = [terminal.details(data), terminal.steps(data), terminal.gate(outcome), markdown.gate(outcome, data)]
+    texts = [
+        terminal.details(data),
+        terminal.steps(data),
+        terminal.gate(outcome),
+        markdown.gate(outcome, data["model"]["name"], ""),
+    ]
     for text in texts:
         assert not re.search("[\x1b\r\u202e]|^# h", text, re.MULTILINE)
     assert not re.search("[\x1b\r\u202e]|<img", Report(data).to_html())
@@ -217,7 +222,7 @@ def test_whatever_validation_accepts_can_be_rendered_and_gated(make, replacement
         with contextlib.suppress(InputError):
             gate.check(report, baseline, remaining_only=True)
             gate.check(baseline, report, remaining_only=True)
-        assert terminal.details(report) and terminal.steps(report) and markdown.gate(result, report)
+        assert terminal.details(report) and terminal.steps(report) and markdown.gate(result, "net", "")
         assert html.render(report).endswith("</html>")
         accepted += 1
     assert accepted
