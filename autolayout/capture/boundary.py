@@ -10,9 +10,9 @@ from torch import fx, nn
 
 from autolayout.capture.numbers import TracedNumber, concrete, traced
 from autolayout.capture.program import NodeInfo
-from autolayout.capture.tracer import Tracer, is_plain, tensors_in
+from autolayout.capture.tracer import Tracer, is_plain, tensor_leaves
 from autolayout.core.arguments import CONSTANTS, Unsupported, build_record, is_record
-from autolayout.guards.object_info import is_python_class
+from autolayout.core.objects import is_python_class
 
 
 def trace_numbers(tracer: Tracer, call: tuple[tuple, dict], from_sample: bool) -> tuple[tuple, dict]:
@@ -109,5 +109,5 @@ def _mutables(value: Any, depth: int = 0) -> list[Any]:
 def only_tensors(value: Any) -> bool:
     """Return whether a result is a plain tensor, or a nest of tuples and lists of them."""
     if type(value) in (tuple, list):
-        return all(item is None or only_tensors(item) for item in value) and bool(tensors_in(value))
+        return all(item is None or only_tensors(item) for item in value) and bool(tensor_leaves(value))
     return is_plain(value)

@@ -8,21 +8,13 @@ from typing import Any
 import torch
 
 from autolayout.capture.program import TensorMeta, map_values
-from autolayout.core.layout import channels_last, dense_strides
+from autolayout.core.layout import channels_last, dense_strides, span_of
 
 _POOL = 65_537  # distinct random values; a prime, so that no two rows of a tensor repeat each other
 
 
-def _span(meta: TensorMeta) -> int:
-    return (
-        1 + sum((size - 1) * stride for size, stride in zip(meta.shape, meta.strides, strict=True))
-        if all(meta.shape)
-        else 0
-    )
-
-
 def random_tensor(meta: TensorMeta, seed: int = 0) -> torch.Tensor:
-    span = _span(meta)
+    span = span_of(meta.shape, meta.strides)
     values = torch.randn(min(span, _POOL), generator=torch.Generator().manual_seed(seed), device="cpu")
     if not meta.dtype.is_floating_point:
         values = values > 0 if meta.dtype == torch.bool else values * 0  # zero is a valid index into anything

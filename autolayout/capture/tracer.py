@@ -48,7 +48,7 @@ def is_plain(value: object) -> bool:
     return type(value) in PLAIN_TENSORS and value.layout == torch.strided and not value.is_nested  # type: ignore[attr-defined]
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def tensor_leaves(value: Any) -> list[torch.Tensor]:
     """Return the tensors among a node's nested arguments or results."""
     return [item for item in values_in(value) if isinstance(item, torch.Tensor)]
 
@@ -59,7 +59,7 @@ class Pending:
     def __init__(self, tracer: Tracer, args: tuple, kwargs: dict[str, Any], may_draw: bool = True) -> None:
         self.nodes: dict[int, fx.Node] = {}
         self.args, self.kwargs = map_values((args, kwargs), lambda value: tracer.argument(value, self.nodes))
-        self.tensors = [tensor for tensor in tensors_in((args, kwargs)) if is_plain(tensor)]
+        self.tensors = [tensor for tensor in tensor_leaves((args, kwargs)) if is_plain(tensor)]
         self.versions = [private.version(tensor) for tensor in self.tensors]
         self.random_state = tracer.random_state() if may_draw else None  # another thread may draw meanwhile
         self.source = current_source()
@@ -255,7 +255,7 @@ class Tracer(TorchFunctionMode):
         op, target, name, extra = operators.identify(func)
         if name in operators.SIZES or name in operators.STATIC:
             return self._metadata(name, args, kwargs, func(*concrete(args), **concrete(kwargs)))
-        if not tensors_in((args, kwargs)) and name in operators.NO_TENSORS:
+        if not tensor_leaves((args, kwargs)) and name in operators.NO_TENSORS:
             return func(*concrete(args), **concrete(kwargs))
         self.operations += 1
         if type(func) is FunctionType and not is_library(func.__globals__.get("__name__")):
@@ -341,7 +341,7 @@ class Tracer(TorchFunctionMode):
 
         node = self.add(op, target, pending.args, pending.kwargs, NodeInfo(None, ""), name.strip("_") or None)
         inputs = node.all_input_nodes
-        outputs = tensors_in(result)
+        outputs = tensor_leaves(result)
         storages = {private.storage_id(tensor) for tensor in outputs}
 
         def positions(tensors: list[torch.Tensor]) -> tuple[int, ...]:

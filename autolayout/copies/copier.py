@@ -167,7 +167,7 @@ class Copier:
         return twin
 
     def _fill_cell(self, cell: types.CellType, twin: types.CellType) -> None:
-        if (contents := objects.contents(cell)) is not objects.EMPTY:
+        if (contents := objects.contents(cell)) is not objects.MISSING:
             twin.cell_contents = self.copy(contents)
 
     def _method(self, method: Any) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from autolayout.core.layout import channels_last, order_of
+from autolayout.core.objects import MISSING, is_python_class, slot_value, slots_of
 from autolayout.core.signature import Named, Signature, name_arguments
 from autolayout.private import pytree
 
@@ -36,15 +37,9 @@ def is_record(value: object, callables: bool = False) -> bool:
     if (callable(value) and not callables) or isinstance(value, enum.Enum) or not hasattr(value, "__dict__"):
         return False
     return all(
-        base in _PLAIN_BASES or (_is_python_class(base) and not vars(base).get("__slots__"))
+        base in _PLAIN_BASES or (is_python_class(base) and not vars(base).get("__slots__"))
         for base in type(value).__mro__
     ) and not hasattr(value, "__del__")
-
-
-def _is_python_class(kind: type) -> bool:
-    heap, immutable = 1 << 9, 1 << 8
-    allocated_in_c = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
-    return kind.__flags__ & (heap | immutable) == heap and not allocated_in_c
 
 
 def blank_record(kind: type) -> Any:
@@ -85,12 +80,9 @@ def members(value: Any) -> list[tuple[str, Any]]:
 
 def _attributes(value: object) -> Iterator[tuple[str, Any]]:
     yield from getattr(value, "__dict__", {}).items()
-    for kind in type(value).__mro__:
-        if "__slots__" not in vars(kind):
-            continue
-        for name, slot in vars(kind).items():
-            if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
-                yield name, slot.__get__(value)
+    for name, slot in slots_of(type(value)).items():
+        if (item := slot_value(value, slot)) is not MISSING:
+            yield name, item
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -50,6 +50,11 @@ def is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return _same_memory(shape, strides, dense_strides(shape, order_of(shape, strides)))
 
 
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Return how many elements of memory lie between a tensor's first and its last, both included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
 def has_channels_innermost(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Return whether the strides are in channels_last order, with or without gaps."""
     steps = [strides[dim] for dim in channels_last(len(shape)) if shape[dim] > 1]

@@ -27,7 +27,7 @@ from autolayout.core.modules import ATTACHMENT, Replacement
 T = TypeVar("T")
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice, type(...), object})
 CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict)
-EMPTY = object()  # the contents of a cell that has none
+MISSING: Any = type("Missing", (), {"__repr__": lambda self: "not set"})()  # an empty cell or slot, or an absent key
 
 _BOUND_TO_ORIGINAL = (private.REPLICATE, private.COMPILED_CALL)
 _TORCH_SERVICES = ("torch._", "torch.fx.", "torch.export.", "torch.utils._", "torch.utils.data.", "torch.distributed.")
@@ -37,6 +37,7 @@ _SERVICES = ("threading.", "_thread.", "multiprocessing.", "concurrent.", "async
 _DEFINITIONS = (type, types.ModuleType, types.CodeType, enum.Enum)
 _WORKERS = (threading.Thread, concurrent.futures.Executor, multiprocessing.process.BaseProcess)
 _ALLOCATORS = (OrderedDict, defaultdict, dict, list, deque, set, types.SimpleNamespace, threading.local, object)
+_HEAP_TYPE, _IMMUTABLE_TYPE, _NO_INSTANCES = 1 << 9, 1 << 8, 1 << 7  # type flags; a class statement sets only the first
 
 
 def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -100,22 +101,35 @@ def is_importable(function: types.FunctionType) -> bool:
     return home.get(function.__name__) is function
 
 
+def is_python_class(kind: type) -> bool:
+    """Return whether a class was made by a ``class`` statement or its equal, and not by compiled code."""
+    allocated_in_c = type(vars(kind).get("__new__")) is types.BuiltinFunctionType
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE | _NO_INSTANCES) == _HEAP_TYPE and not allocated_in_c
+
+
 @_per_class
 def allocator(kind: type) -> Any:
     """Return the built-in base that makes an empty instance of a class, or None if C code keeps state of its own."""
-    heap, immutable, sealed = 1 << 9, 1 << 8, 1 << 7  # type flags; a class statement sets only the first
-    for base in kind.__mro__:
-        in_c = base.__flags__ & (heap | immutable | sealed) != heap
-        in_c = in_c or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
-        if in_c and base not in _ALLOCATORS:
-            return None
+    if not all(base in _ALLOCATORS or is_python_class(base) for base in kind.__mro__):
+        return None
     return next(base for base in _ALLOCATORS if issubclass(kind, base))
 
 
-@_per_class
-def _slots(kind: type) -> dict[str, Any]:
-    declared = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
-    return {name: slot for names in declared for name, slot in names.items() if inspect.ismemberdescriptor(slot)}
+def slots_of(kind: type) -> dict[str, Any]:
+    """Return by name the descriptors of the ``__slots__`` that a class and its bases declare."""
+    members = [item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()]
+    return {name: member for name, member in members if type(member) is types.MemberDescriptorType}
+
+
+_slots = _per_class(slots_of)
+
+
+def slot_value(owner: object, slot: types.MemberDescriptorType) -> Any:
+    """Return what an object holds in a slot, or MISSING."""
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return MISSING
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -127,12 +141,8 @@ def attributes(value: object) -> dict[str, Any]:
         found = dict(vars(value))
     else:
         found = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
-    for name, slot in _slots(kind).items():
-        try:
-            found[name] = slot.__get__(value)
-        except AttributeError:
-            continue
-    return found
+    slots = {name: slot_value(value, slot) for name, slot in _slots(kind).items()}
+    return found | {name: item for name, item in slots.items() if item is not MISSING}
 
 
 def set_attributes(value: object, state: dict[str, Any]) -> None:
@@ -161,11 +171,11 @@ def items(value: Any) -> list[tuple[Any, Any]]:
 
 
 def contents(cell: types.CellType) -> Any:
-    """Return what a closure's cell holds, or EMPTY."""
+    """Return what a closure's cell holds, or MISSING."""
     try:
         return cell.cell_contents
     except ValueError:
-        return EMPTY
+        return MISSING
 
 
 def recipe(value: Any) -> Any:
@@ -186,7 +196,7 @@ def restarted(generator: Any, copy: Callable[[Any], Any]) -> Iterator[Any]:
     frame, code = generator.gi_frame, generator.gi_code
     if frame is None:
         return iter(())
-    local = frame.f_locals
+    local = dict(frame.f_locals)  # from Python 3.13 it is a proxy, whose keys are no set
     count, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
     starred = code.co_varnames[named : named + bool(code.co_flags & inspect.CO_VARARGS)]
     double = code.co_varnames[named + len(starred) :][: bool(code.co_flags & inspect.CO_VARKEYWORDS)]

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autolayout.core.objects import contents
+
 Named = list[tuple[str, Any]]  # a call's arguments, each with its name
 
 
@@ -125,11 +127,6 @@ def _strings_in_decorators(function: Any) -> set[str]:
     found: list[Any] = []
     for wrapper in _chain(function)[:-1]:
         if isinstance(wrapper, types.FunctionType):
-            found += [*wrapper.__code__.co_consts, *_closure(wrapper)]
+            found += [*wrapper.__code__.co_consts, *map(contents, wrapper.__closure__ or ())]
     found += [item for group in found if type(group) in (tuple, list, set, frozenset, dict) for item in group]
     return {item for item in found if type(item) is str}
-
-
-def _closure(function: types.FunctionType) -> list[Any]:
-    empty = types.CellType()  # cells compare by their contents, and an empty one cannot be read
-    return [cell.cell_contents for cell in function.__closure__ or () if cell != empty]

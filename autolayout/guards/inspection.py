@@ -15,12 +15,13 @@ from torch import nn
 from autolayout import private
 from autolayout.core.layout import order_of
 from autolayout.core.modules import Replacement, added_class, base_class
+from autolayout.core.objects import MISSING, is_python_class, slot_value, slots_of
 from autolayout.errors import swallowed
 from autolayout.guards import purity
 from autolayout.guards.fast_check import FastCheck
 from autolayout.guards.inspection_rules import RULES, STATELESS
-from autolayout.guards.object_info import ObjectInfo, class_name, is_python_class, is_special, namespace_of
-from autolayout.guards.sources import ASKS_TENSORS, CALLS_ITSELF, EVERY_CLASS, MISSING, Reads
+from autolayout.guards.object_info import ObjectInfo, class_name, is_special, namespace_of
+from autolayout.guards.sources import ASKS_TENSORS, CALLS_ITSELF, EVERY_CLASS, Reads
 
 logger = logging.getLogger(__name__)
 
@@ -85,12 +86,9 @@ class Inspector:
     def _layout(self, kind: type) -> tuple[type, type, dict[str, Any]]:
         """Return a class, its first compiled base that stores anything, and the descriptors of its slots."""
         if id(kind) not in self._layouts:
-            written = [base for base in kind.__mro__ if is_python_class(base)]
-            compiled = [base for base in kind.__mro__ if base not in written]
+            compiled = [base for base in kind.__mro__ if not is_python_class(base)]
             storing = next((base for base in compiled if base.__basicsize__ > object.__basicsize__), object)
-            members = [item for base in written if "__slots__" in vars(base) for item in vars(base).items()]
-            slots = {name: item for name, item in members if type(item) is types.MemberDescriptorType}
-            self._layouts[id(kind)] = kind, storing, slots
+            self._layouts[id(kind)] = kind, storing, slots_of(kind)
         return self._layouts[id(kind)]
 
     def is_whole(self, kind: type) -> bool:
@@ -104,7 +102,7 @@ class Inspector:
         if not issubclass(kind, types.ModuleType):
             view.whole = self.is_whole(kind)
         if slots:
-            values = self.fast_check.probe(lambda: [_slot(value, slot) for slot in slots.values()])
+            values = self.fast_check.probe(lambda: [slot_value(value, slot) for slot in slots.values()])
             view.named |= {name: item for name, item in zip(slots, values, strict=True) if item is not MISSING}
         if not kind.__dictoffset__:
             return
@@ -169,10 +167,3 @@ class Inspector:
         values = self.fast_check.probe(lambda: [os.environ.get(key, MISSING) for key in keys])
         parts = {f"the environment variable {key}": value for key, value in zip(keys, values, strict=True)}
         return ObjectInfo("os.environ", {"_Environ": type(os.environ)} | parts, selective=True)
-
-
-def _slot(owner: Any, slot: types.MemberDescriptorType) -> Any:
-    try:
-        return slot.__get__(owner)
-    except AttributeError:
-        return MISSING

@@ -22,9 +22,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from autolayout.core.modules import is_generated, is_installed, is_library
+from autolayout.core.objects import MISSING, is_python_class
 from autolayout.guards import purity
-from autolayout.guards.object_info import ObjectInfo, atom_text, class_name, is_python_class, is_special, namespace_of
-from autolayout.guards.sources import GLOBAL, MISSING, NOT_STATE, digests_within, resolve
+from autolayout.guards.object_info import ObjectInfo, atom_text, class_name, is_special, namespace_of
+from autolayout.guards.sources import GLOBAL, NOT_STATE, digests_within, resolve
 
 if TYPE_CHECKING:
     from autolayout.guards.inspection import Inspector

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from autolayout.core.modules import MODULE_INTERNALS, is_generated
-from autolayout.guards.sources import MISSING
+from autolayout.core.objects import MISSING
 
 _ATOMS = frozenset({
     type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), type(MISSING),
@@ -24,7 +24,6 @@ _ATOMS = frozenset({
     decimal.Decimal, datetime.timedelta, datetime.date, operator.itemgetter, types.GenericAlias, types.UnionType,
     typing.TypeVar,
 })  # fmt: skip
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def atom_text(value: Any) -> str | None:
@@ -38,12 +37,6 @@ def atom_text(value: Any) -> str | None:
     if issubclass(kind, (np.number, np.bool_, np.dtype)):
         return f"{kind.__name__}({value})"
     return None
-
-
-def is_python_class(kind: type) -> bool:
-    """Return whether a class was made by a ``class`` statement or its equal, and not by compiled code."""
-    allocated_in_c = type(vars(kind).get("__new__")) is types.BuiltinFunctionType
-    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not allocated_in_c
 
 
 def class_name(kind: type) -> str:

@@ -7,9 +7,10 @@ import hashlib
 import importlib.util
 import sys
 from dataclasses import dataclass, field
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from autolayout.core.objects import MISSING, contents
 from autolayout.guards.fast_check import FastCheck
 
 # A chain is a run of loads such as ``config.sizes["neck"]``. It starts with a GLOBAL, CELL or IMPORT step, and goes
@@ -87,20 +88,12 @@ def digests_within(code: CodeType) -> tuple[str, ...]:
     return digest(code), *(name for value in inner for name in digests_within(value))
 
 
-MISSING: Any = type("Missing", (), {"__repr__": lambda self: "not set"})()
 NOT_STATE: Any = object()
 
 
 def _entry(table: dict, key: Any, fast_check: FastCheck) -> Any:
     fast_check.table(table, {key})
     return table.get(key, MISSING)
-
-
-def _contents(cell: CellType) -> list[Any]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:
-        return [MISSING]
 
 
 def _start(function: FunctionType, step: str, name: str, fast_check: FastCheck) -> Any:
@@ -116,8 +109,8 @@ def _start(function: FunctionType, step: str, name: str, fast_check: FastCheck) 
     if name not in function.__code__.co_freevars:
         return NOT_STATE  # a local variable that an inner function shares
     cell = (function.__closure__ or ())[function.__code__.co_freevars.index(name)]
-    if _contents(cell)[0] is MISSING:
-        return fast_check.probe(lambda: _contents(cell))[0]
+    if contents(cell) is MISSING:
+        return fast_check.probe(lambda: [contents(cell)])[0]
     return fast_check.attribute(cell, "cell_contents")
 
 

@@ -1,19 +1,72 @@
-"""What an implementation is, and how it finds the nodes that it replaces."""
+"""What an implementation is, how it finds the nodes that it replaces, and what its ``join`` is given."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import bisect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
 from autolayout import devices
-from autolayout.layers.graph_view import GraphView
+from autolayout.layers.analysis import Analysis
 from autolayout.plan.records import INFERENCE, TRAINING
 
 DEVICES = devices.TYPES
 MODES = (INFERENCE, TRAINING)
+
+
+class GraphView:
+    """What a pattern's ``find`` may ask about the graph.
+
+    Attributes:
+        training: Whether the graph was recorded with gradients enabled.
+        images: The nodes whose result is a batch of images, with channels on its second axis.
+        barriers: The nodes that need the original layout when torch runs them, each with the reason.
+    """
+
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis = analysis
+        self.training, self.images, self.barriers = analysis.training, analysis.images, analysis.barriers
+        self.claimed: set[fx.Node] = set()  # already part of a layer
+        self.reserved: set[fx.Node] = set()  # where a chain of module types starts, so no pattern may run over it
+
+    def is_fixed(self, node: fx.Node) -> bool:
+        """Return whether a value comes from the model, as a weight or a buffer does, rather than from the call."""
+        return self.analysis.is_fixed(node)
+
+    def is_constant(self, value: object) -> bool:
+        """Return whether an argument is a literal, or comes from the model and is never written by the graph."""
+        return self.analysis.is_constant(value)
+
+    def is_free(self, node: fx.Node) -> bool:
+        """Return whether an implementation may still take a node over."""
+        barrier = self.barriers.get(node)
+        return node not in self.claimed and not (barrier and barrier.final)
+
+    def follow(self, chain: list[fx.Node]) -> fx.Node | None:
+        """Return the node that could extend a chain, or None.
+
+        That is the only user of the chain's result, provided that nothing writes to the chain's inputs in between.
+        The whole chain can then be computed at that user's place in the graph.
+        """
+        aliasing = self.analysis.aliasing
+        if len(chain[-1].users) != 1 or chain[-1] in self.analysis.settled:
+            return None
+        user = next(iter(chain[-1].users))
+        if not self.is_free(user) or user in self.reserved:
+            return None
+        for node in chain:
+            for value in node.all_input_nodes:
+                if value in chain or value not in aliasing.group:
+                    continue
+                writes = sorted(aliasing.group[value].writes)
+                if bisect.bisect(writes, aliasing.position[node]) != bisect.bisect_left(
+                    writes, aliasing.position[user]
+                ):
+                    return None
+        return user
 
 
 @dataclass(frozen=True)
@@ -44,6 +97,27 @@ class Pattern:
 
     description: str
     find: Callable[[GraphView, fx.Node], Match | None]
+
+
+@dataclass(frozen=True)
+class FusionGroup:
+    """Consecutive nodes of a rewritten graph, which are to become one call.
+
+    ``join(group)`` returns a function from the values of ``inputs`` to a sequence of the values of ``outputs``. It
+    must not write to its inputs.
+
+    Attributes:
+        inputs: The nodes outside it that it reads.
+        nodes: Its nodes, in order. Those that are not kernels are layout conversions, views, ``cat``, or arithmetic
+            and guards on sizes. None of those writes anything, so the joined kernel may simply run them.
+        outputs: Those of its nodes that are read after it.
+        kernels: For each node that calls a kernel, the function that the implementation's ``build`` returned.
+    """
+
+    inputs: tuple[fx.Node, ...]
+    nodes: tuple[fx.Node, ...]
+    outputs: tuple[fx.Node, ...]
+    kernels: Mapping[fx.Node, Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -107,7 +181,7 @@ def _module_chain(graph: GraphView, value: fx.Node, chain: tuple[type, ...], typ
 
 
 def _is_closed(graph: GraphView, match: Match, value: fx.Node) -> bool:
-    """Return whether a chain is one uninterrupted stretch of the graph, from one tensor to one tensor."""
+    """Return whether a chain is one uninterrupted run of the graph, from one tensor to one tensor."""
     inside, position = set(match.nodes), graph.analysis.aliasing.position
     between, node = [], match.nodes[0]
     while position[node] < position[match.nodes[-1]]:

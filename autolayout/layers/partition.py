@@ -12,8 +12,7 @@ from autolayout.capture.aliasing import holds_tensors
 from autolayout.capture.operators import CONVOLUTIONS
 from autolayout.capture.program import info, tensor_meta
 from autolayout.layers.analysis import Analysis
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Implementation, Match
+from autolayout.layers.implementation import GraphView, Implementation, Match
 from autolayout.layers.rules import Barrier, kind
 from autolayout.plan.records import INFERENCE, TRAINING, Value
 

@@ -11,7 +11,7 @@ from torch import fx, nn
 from autolayout.capture.operators import SIZES, names
 from autolayout.capture.program import expect, info
 from autolayout.layers.code import Named
-from autolayout.layers.fusion_group import FusionGroup
+from autolayout.layers.implementation import FusionGroup
 from autolayout.layers.partition import Layer, Partition
 from autolayout.layers.rules import kind
 from autolayout.plan.records import Choice

@@ -10,11 +10,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from autolayout.core.objects import MISSING
 from autolayout.guards.fast_check import FastCheck, version_of
 from autolayout.guards.inspection import Inspector
 from autolayout.guards.object_info import ObjectInfo, atom_text
 from autolayout.guards.snapshot import Walk
-from autolayout.guards.sources import ASKS_TENSORS, ATTRIBUTE, CODE, FEATURE, MISSING, Read, Reads
+from autolayout.guards.sources import ASKS_TENSORS, ATTRIBUTE, CODE, FEATURE, Read, Reads
 
 _LABEL = ""  # the step under which an object's label is kept
 

@@ -19,7 +19,7 @@ from autolayout.capture.numbers import TracedNumber, concrete, is_number
 from autolayout.capture.operators import names
 from autolayout.capture.python.bytecode import Load
 from autolayout.capture.tracer import Tracer
-from autolayout.guards.sources import MISSING
+from autolayout.core.objects import MISSING
 
 # The functions of math that take numbers and return one.
 _MATH = names(

@@ -13,8 +13,7 @@ from autolayout.capture.program import info, tensor_meta
 from autolayout.errors import swallowed
 from autolayout.implementations.patterns.activations import activation_of
 from autolayout.implementations.registry import register
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import INFERENCE, LAYOUTS

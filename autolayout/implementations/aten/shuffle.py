@@ -12,8 +12,7 @@ from autolayout import private
 from autolayout.capture.program import tensor_meta, values_in
 from autolayout.core.layout import channels_last, dense_strides, to_channels_last
 from autolayout.implementations.registry import register
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import kind
 from autolayout.layers.site import Site
 

@@ -14,8 +14,7 @@ from autolayout.capture.program import info
 from autolayout.core.layout import FORMATS, channels_last, dense_strides, order_of, to_layout
 from autolayout.implementations.patterns.geometry import Geometry, as_rows, conv_operands, from_rows, geometry_of
 from autolayout.implementations.registry import register
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.site import Site
 from autolayout.plan.records import TRAINING
 

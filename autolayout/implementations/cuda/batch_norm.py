@@ -13,8 +13,7 @@ from autolayout.core.layout import to_channels_last
 from autolayout.implementations.cuda import toolkit
 from autolayout.implementations.patterns import norm as norm_patterns
 from autolayout.implementations.registry import register
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.site import Site
 from autolayout.plan.records import TRAINING
 

@@ -26,8 +26,7 @@ from autolayout.implementations.patterns.activations import NONE, RELU, Activati
 from autolayout.implementations.patterns.geometry import Geometry, conv_operands
 from autolayout.implementations.patterns.norm import Epilogue
 from autolayout.implementations.registry import register
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import INFERENCE

@@ -27,8 +27,7 @@ from autolayout.implementations.patterns import norm as norm_patterns
 from autolayout.implementations.patterns.geometry import Geometry, conv_operands, geometry_of
 from autolayout.implementations.patterns.norm import FusedNorm
 from autolayout.implementations.registry import register
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import TRAINING

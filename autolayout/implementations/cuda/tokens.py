@@ -15,8 +15,7 @@ from torch import fx
 
 from autolayout.capture.program import tensor_meta
 from autolayout.implementations.registry import register
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import NEW_AXES, kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import INFERENCE

@@ -17,9 +17,7 @@ from autolayout.implementations.native.planner import views
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.region import Region, RegionStep
 from autolayout.implementations.registry import register
-from autolayout.layers.fusion_group import FusionGroup
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import FusionGroup, GraphView, Match, Pattern
 from autolayout.layers.rules import kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import CHANNELS_LAST, INFERENCE

@@ -22,8 +22,7 @@ from autolayout.implementations.patterns.activations import NONE, Activation, ac
 from autolayout.implementations.patterns.finite import has_finite_norm
 from autolayout.implementations.patterns.geometry import Geometry, as_rows, from_rows
 from autolayout.implementations.registry import register
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.site import Site
 from autolayout.plan.records import INFERENCE, LAYOUTS
 

@@ -13,8 +13,7 @@ from torch import fx
 from autolayout.capture.program import TensorMeta, info, tensor_meta
 from autolayout.implementations.patterns.activations import NONE, Activation, activation_of
 from autolayout.implementations.patterns.geometry import Geometry, conv_operands, geometry_of, pointwise
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind
 
 Step = tuple[str, tuple]  # a per-channel operation, and its constants

@@ -15,8 +15,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from autolayout.capture.program import TensorMeta, info, tensor_meta
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind
 
 BATCH, FROZEN, GROUP, INSTANCE = "batch", "frozen", "group", "instance"

@@ -17,8 +17,7 @@ from autolayout.capture.program import tensor_meta
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.patterns.geometry import as_rows, from_rows
 from autolayout.implementations.registry import register
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind
 from autolayout.layers.site import Site
 

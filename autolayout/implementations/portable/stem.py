@@ -25,8 +25,7 @@ from autolayout.implementations.patterns import fused
 from autolayout.implementations.patterns.activations import NONE
 from autolayout.implementations.patterns.geometry import Geometry, geometry_of
 from autolayout.implementations.registry import register
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.site import Site
 from autolayout.plan.records import TRAINING
 

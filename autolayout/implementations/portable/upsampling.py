@@ -22,8 +22,7 @@ from autolayout.implementations.patterns import conv as conv_patterns
 from autolayout.implementations.patterns import fused
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.implementations.registry import register
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, per_axis
 from autolayout.layers.site import Site
 from autolayout.plan.records import INFERENCE

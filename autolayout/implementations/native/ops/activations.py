@@ -9,7 +9,7 @@ from torch import fx
 from autolayout.capture.program import tensor_meta
 from autolayout.implementations.native.planner.builder import NO_ACTIVATION, Activation
 from autolayout.implementations.patterns.norm import Epilogue, activation_at
-from autolayout.layers.graph_view import GraphView
+from autolayout.layers.implementation import GraphView
 from autolayout.layers.rules import argument, kind
 
 # In the order of the enum in csrc/common/activation.h. ReLU is a hardtanh with no upper limit.

@@ -14,8 +14,7 @@ from autolayout.implementations.aten import shuffle
 from autolayout.implementations.native import layer, library
 from autolayout.implementations.native.planner.builder import Builder, KernelCall, Offsets
 from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, in_3d, new_value
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
 

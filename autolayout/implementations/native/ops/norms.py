@@ -20,8 +20,7 @@ from autolayout.implementations.native.planner.values import Buffer, Declined, P
 from autolayout.implementations.patterns import conv as conv_patterns
 from autolayout.implementations.patterns import norm as norm_patterns
 from autolayout.implementations.patterns.finite import has_finite_norm
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument
 from autolayout.layers.site import Site
 

@@ -13,8 +13,7 @@ from autolayout.implementations.native.ops.activations import activation_of, tak
 from autolayout.implementations.native.ops.weights import Vectors
 from autolayout.implementations.native.planner.builder import NO_ACTIVATION, Activation, Builder, constant, elementwise
 from autolayout.implementations.native.planner.values import Buffer, Declined, Input, PlannedTensor, Shaped, new_value
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import POINTWISE, TOKENS, argument, kind
 from autolayout.layers.site import Site
 

@@ -14,8 +14,7 @@ from autolayout.capture.program import tensor_meta, values_in
 from autolayout.implementations.native import layer, library
 from autolayout.implementations.native.planner.builder import Builder, KernelCall, WorkSize
 from autolayout.implementations.native.planner.values import Declined, PlannedTensor, in_3d, new_value
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
 

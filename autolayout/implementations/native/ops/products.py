@@ -22,8 +22,7 @@ from autolayout.implementations.patterns.exact_zeros import needs_exact_zeros
 from autolayout.implementations.patterns.finite import has_finite_norm
 from autolayout.implementations.patterns.geometry import pointwise
 from autolayout.implementations.portable.upsampling import UPSAMPLED
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.site import Site
 from autolayout.plan.records import LAYOUTS
 

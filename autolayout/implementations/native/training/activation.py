@@ -16,8 +16,7 @@ from autolayout.implementations.aten.training import is_ordinary_backward
 from autolayout.implementations.native.training import calls
 from autolayout.implementations.native.training.calls import INTEGER, POINTER, REAL, address, fields
 from autolayout.implementations.patterns.norm import Epilogue, activation_at
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument
 from autolayout.layers.site import Site
 from autolayout.plan.records import LAYOUTS

@@ -26,8 +26,7 @@ from autolayout.implementations.patterns.exact_zeros import needs_exact_zeros
 from autolayout.implementations.patterns.fused import result_shape
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.implementations.patterns.norm import Epilogue, follow_epilogue
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.site import Site
 
 _RELU = activation.native(Epilogue(activation="relu"))

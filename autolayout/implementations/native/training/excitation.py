@@ -15,8 +15,7 @@ from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten.training import is_ordinary_backward
 from autolayout.implementations.native.training import calls
 from autolayout.implementations.native.training.calls import INTEGER, POINTER, address, fields
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind
 from autolayout.layers.site import Site
 

@@ -16,8 +16,7 @@ from autolayout.implementations.aten import training
 from autolayout.implementations.native.training import activation, calls
 from autolayout.implementations.native.training.convolution import Plan
 from autolayout.implementations.patterns.geometry import conv_operands, pointwise
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import LAYOUTS

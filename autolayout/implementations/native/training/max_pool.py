@@ -16,8 +16,7 @@ from autolayout.implementations.aten.training import is_ordinary_backward
 from autolayout.implementations.native.training import calls, window
 from autolayout.implementations.native.training.calls import INTEGER, POINTER, address, fields
 from autolayout.implementations.patterns.geometry import Geometry
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
 

@@ -16,8 +16,7 @@ from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
 from autolayout.implementations.native.planner.values import Declined, Input
 from autolayout.implementations.native.training import calls
-from autolayout.layers.graph_view import GraphView
-from autolayout.layers.implementation import Match, Pattern
+from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import kind
 from autolayout.layers.site import Site
 
