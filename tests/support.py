@@ -11,7 +11,7 @@ import autolayout
 from autolayout.implementations.native import library
 
 # What an ordinary float32 convolution gets in inference on the CPU, where nothing is timed.
-CONV = "packed_conv" if library.available() else "native_conv"
+CONV = "packed_conv" if library.why_unavailable() else "native_conv"
 
 
 def conv(inputs=8, outputs=8, kernel=3, **options):

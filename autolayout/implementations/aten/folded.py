@@ -49,10 +49,10 @@ def _row_views(shape: tuple[int, ...], strides: tuple[int, ...], channels: int) 
 
     The first is empty if the image's pixels are not evenly spaced.
     """
-    order, pitch = channels_last(len(shape)), strides[-1]
-    even = pitch >= shape[1] and strides == dense_strides((shape[0], pitch, *shape[2:]), order)
+    order, pixel_stride = channels_last(len(shape)), strides[-1]
+    even = pixel_stride >= shape[1] and strides == dense_strides((shape[0], pixel_stride, *shape[2:]), order)
     result = (shape[0], channels, *shape[2:])
-    rows = ((math.prod(shape) // shape[1], shape[1]), (pitch, 1)) if even else ()
+    rows = ((math.prod(shape) // shape[1], shape[1]), (pixel_stride, 1)) if even else ()
     return rows, (result, dense_strides(result, order))
 
 

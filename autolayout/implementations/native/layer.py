@@ -33,7 +33,7 @@ class NativeLayer:
 
     Args:
         site: Where it runs.
-        plan: See ``Step.plan``. Its operands are the site's inputs.
+        plan: See ``RegionStep.plan``. Its operands are the site's inputs.
         derived: Where its weights come from, if it has any.
         ignores_layout: Whether torch's own operators for it are as good in channels_last, should they have to run.
     """
@@ -100,7 +100,7 @@ def add(name: str, pattern: Pattern, build: Callable[[Site], NativeLayer], purpo
         build,
         devices="cpu",
         modes=INFERENCE,
-        available=library.available,
+        available=library.why_unavailable,
         join=join,
         unseen_us=-_SAVED_BY_JOINING_US,
         purpose=purpose,
@@ -123,7 +123,7 @@ def find_operator(planners: dict[str, Callable[..., Any]], graph: GraphView, nod
 
 
 def operator_plan(planner: Callable[..., Any], node: fx.Node) -> Callable[..., Any]:
-    """Return a ``Step.plan`` that calls a planner with a Builder and then the node's own arguments."""
+    """Return a ``RegionStep.plan`` that calls a planner with a Builder and then the node's own arguments."""
     arguments = views.argument_maker(node)
 
     def plan(builder: Builder, weights: None, *inputs: Any) -> Any:

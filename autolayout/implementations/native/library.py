@@ -1,4 +1,4 @@
-"""Load the compiled kernels that suit this processor. They are optional: without them ``available`` says why."""
+"""Load the compiled kernels that suit this processor. They are optional: without them ``why_unavailable`` says why."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def load() -> ctypes.CDLL:
 
 
 @functools.cache
-def available() -> str | None:
+def why_unavailable() -> str | None:
     """Return None if the native kernels can run here, or else the reason that they cannot."""
     try:
         load()

@@ -14,12 +14,12 @@ from autolayout.implementations.native.ops.weights import ConvolutionWeights
 from autolayout.implementations.native.planner import executable
 from autolayout.implementations.native.planner.builder import elementwise
 from autolayout.implementations.native.planner.region import Region, RegionStep
-from autolayout.implementations.native.planner.values import new_value
+from autolayout.implementations.native.planner.values import new_tensor
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.implementations.patterns.norm import Epilogue
 from tests.support import assert_close
 
-pytestmark = pytest.mark.skipif(library.available() is not None, reason=str(library.available()))
+pytestmark = pytest.mark.skipif(library.why_unavailable() is not None, reason=str(library.why_unavailable()))
 PARAMETERS = {"hardtanh": (-0.5, 1.5), "leaky_relu": (0.2,), "elu": (0.7,)}
 channels = st.one_of(st.integers(1, 20), st.integers(1, 100))
 epilogues = st.sampled_from(activations.NAMES).map(lambda name: Epilogue(None, name, PARAMETERS.get(name, ())))
@@ -203,8 +203,8 @@ def test_activations_over_their_whole_range(name):
 
     def plan(builder, x):
         x = builder.operand(x)
-        out = new_value(1, x.shape[1], ())
-        builder.launches.append(elementwise(out.block, x.block, activation=activations.encode(epilogue)))
+        out = new_tensor(1, x.shape[1], ())
+        builder.calls.append(elementwise(out.buffer, x.buffer, activation=activations.encode(epilogue)))
         return out
 
     want = epilogue.apply(x[None].double()).float()
@@ -225,10 +225,10 @@ def test_elementwise(shape, kinds, epilogue, run):
     def plan(builder, *values):
         x, *others = map(builder.operand, values)
         out, blocks = (
-            new_value(*shape[:2], shape[2:]),
-            [v.block if k else None for v, k in zip(others, kinds, strict=True)],
+            new_tensor(*shape[:2], shape[2:]),
+            [v.buffer if k else None for v, k in zip(others, kinds, strict=True)],
         )
-        builder.launches.append(elementwise(out.block, x.block, *blocks, activations.encode(epilogue)))
+        builder.calls.append(elementwise(out.buffer, x.buffer, *blocks, activations.encode(epilogue)))
         return out
 
     want = x.double() * (factor if kinds[0] else 1) + (term if kinds[1] else 0)

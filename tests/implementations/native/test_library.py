@@ -11,7 +11,7 @@ from autolayout.implementations.native import library
 def test_the_library_is_built_wherever_there_is_a_compiler():
     if not os.environ.get(library.OVERRIDE) and shutil.which("cc") is None:
         pytest.skip("there is no C compiler")
-    assert library.available() is None and library.lanes() in (4, 8, 16)
+    assert library.why_unavailable() is None and library.lanes() in (4, 8, 16)
 
 
 def test_a_file_that_is_no_library_gives_a_reason(tmp_path, monkeypatch):
@@ -22,7 +22,7 @@ def test_a_file_that_is_no_library_gives_a_reason(tmp_path, monkeypatch):
 
 
 def test_a_build_of_other_sources_is_refused(tmp_path, monkeypatch):
-    if library.available() or not library.load().al_source_checksum():
+    if library.why_unavailable() or not library.load().al_source_checksum():
         pytest.skip("only an installed build knows its sources")
     (tmp_path / "newer.c").write_text("// changed since the build")
     monkeypatch.setattr(library, "_SOURCES", tmp_path)

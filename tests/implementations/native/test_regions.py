@@ -19,7 +19,7 @@ from autolayout.implementations.native import library
 from autolayout.implementations.native.planner import executable, region
 from tests.support import Net, assert_close, assert_fast, assert_same, conv, forced, image, norm, operators
 
-pytestmark = pytest.mark.skipif(library.available() is not None, reason=str(library.available()))
+pytestmark = pytest.mark.skipif(library.why_unavailable() is not None, reason=str(library.why_unavailable()))
 
 
 class Around(nn.Module):

@@ -143,7 +143,7 @@ def test_depthwise(sliding, batch, channels, poison, seed):
     geometry = Geometry(**{**vars(sliding[0]), "groups": channels})
     x = poisoned(torch.randn(batch, channels, *sliding[1]), poison)
     weight, bias = torch.randn(channels, 1, *geometry.kernel), torch.randn(channels) if seed % 3 else None
-    plan = depthwise.Plan(geometry, x.shape)
+    plan = depthwise.DepthwisePlan(geometry, x.shape)
     assert plan.fits(x, weight, bias)
     assert_like_torch(
         lambda *tensors: depthwise.NativeDepthwise.apply(*tensors, plan),
@@ -162,7 +162,7 @@ def test_max_pool(sliding, ceil_mode, channels, poison, seed):
     padding = tuple(min(pad, taps // 2) for pad, taps in zip(old.padding, old.kernel, strict=True))
     geometry = Geometry(**{**vars(old), "padding": padding})
     x = poisoned(torch.randn(2, channels, *map(max, extent, old.kernel)).round(), poison)  # with many ties
-    plan, pool = max_pool.Plan(geometry, ceil_mode, x.shape), F.max_pool2d if old.rank == 2 else F.max_pool3d
+    plan, pool = max_pool.PoolingPlan(geometry, ceil_mode, x.shape), F.max_pool2d if old.rank == 2 else F.max_pool3d
     assert plan.usable
     assert_like_torch(
         lambda x: max_pool.NativeMaxPool.apply(x, plan),
@@ -288,7 +288,7 @@ def check_convolution(old, extent, batch, groups, outputs, inputs, transposed, r
     weight, bias = torch.randn(*channels, *old.kernel), torch.randn(groups * outputs) if biased else None
     if seed % 3 == 0:
         weight = laid_out(weight, 0)
-    plan = convolution.Plan(geometry, weight.shape, relu, False, x.shape, 2)
+    plan = convolution.ConvolutionPlan(geometry, weight.shape, relu, False, x.shape, 2)
     assume(plan.output_shape is not None)
     residual = torch.randn(plan.output_shape) if summed else None
     assert plan.fits(x, weight, bias, residual)
@@ -327,7 +327,7 @@ def test_convolution_of_an_image_smaller_than_its_kernel(geometry, extent, optio
 @given(channel_counts, channel_counts, st.integers(1, 30), st.booleans(), seeds)
 def test_linear(outputs, inputs, rows, biased, seed):
     start(seed)
-    plan = convolution.Plan(pointwise(1), (outputs, inputs, 1), False, True, (1, inputs, 2 * rows), 2)
+    plan = convolution.ConvolutionPlan(pointwise(1), (outputs, inputs, 1), False, True, (1, inputs, 2 * rows), 2)
     tensors = torch.randn(2, rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs) if biased else None
     assert_like_torch(lambda *t: linear.NativeLinear.apply(*t, plan), F.linear, tensors, seed, floor=1)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from autolayout.implementations.native import library
 from autolayout.implementations.native.training import calls
 
-needs_library = pytest.mark.skipif(library.available() is not None, reason=str(library.available()))
+needs_library = pytest.mark.skipif(library.why_unavailable() is not None, reason=str(library.why_unavailable()))
 # Every tail of every vector width, and a few counts that fill several tiles.
 channel_counts = st.one_of(st.integers(1, 35), st.sampled_from([48, 64, 67, 81]))
 poisons = st.sampled_from([None, None, None, math.nan, math.inf, -math.inf])

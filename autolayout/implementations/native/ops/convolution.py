@@ -20,7 +20,7 @@ from autolayout.implementations.native.planner.builder import (
     WorkSize,
     elementwise,
 )
-from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, in_3d, new_value
+from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, in_3d, new_tensor
 from autolayout.implementations.patterns.fused import result_shape
 
 _CONV = struct.Struct("9q 4q Q 3q 3q 3Q q 2q 2q q2d")
@@ -67,16 +67,16 @@ def _parts(blocks: int, units: int, threads: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _direct_pieces(positions: int, taps: int, depth: int, outputs: int, groups: int, load: WorkSize) -> tuple[int, ...]:
+def _direct_pieces(positions: int, taps: int, depth: int, outputs: int, groups: int, work: WorkSize) -> tuple[int, ...]:
     """Return the block, parts, chunk_taps and chunk_depth of csrc/inference/conv.c."""
     units = groups * max(1, _up(outputs, library.lanes()) * library.lanes() // library.panel_channels())
     is_small = taps * depth * outputs * groups <= _SMALL_WEIGHTS
     most = 48 if is_small else _MOST_PIXELS
-    is_uneven = units < _EVEN * _up(units, load.threads) * load.threads and positions >= _FEW_USES * load.threads
-    if is_uneven or units < load.threads or outputs * groups * taps < positions:  # share out pixels, not weights
-        most = min(most, _up(positions, 12 * load.threads) * 12)
-    block = _even_block(positions, most, 12, load.threads)
-    parts = _parts(_up(positions, block), units, load.threads)
+    is_uneven = units < _EVEN * _up(units, work.threads) * work.threads and positions >= _FEW_USES * work.threads
+    if is_uneven or units < work.threads or outputs * groups * taps < positions:  # share out pixels, not weights
+        most = min(most, _up(positions, 12 * work.threads) * 12)
+    block = _even_block(positions, most, 12, work.threads)
+    parts = _parts(_up(positions, block), units, work.threads)
     if depth > _CHUNK:
         return block, parts, 1, _up(_up(depth, _up(depth, _CHUNK)), 16) * 16
     chunks = _up(max(taps, 1), min(_MOST_TAPS, _CHUNK // depth))
@@ -91,7 +91,7 @@ def _cycles(products: int, other: float, weights: int) -> float:
 
 @functools.lru_cache(maxsize=4096)
 def _winograd_pieces(
-    extent: tuple[int, ...], depth: int, taps: int, groups: int, inputs: int, outputs: int, load: WorkSize
+    extent: tuple[int, ...], depth: int, taps: int, groups: int, inputs: int, outputs: int, work: WorkSize
 ) -> tuple[int, ...] | None:
     """Return the side, block, parts and chunk of winograd.c and its scratch size, or None if it would not gain.
 
@@ -102,14 +102,14 @@ def _winograd_pieces(
         groups: Their number.
         inputs: The channels of one group.
         outputs: The same for the result.
-        load: The images and threads of one call.
+        work: The images and threads of one call.
     """
     lanes, panel = library.lanes(), library.panel_channels()
     vectors, steps = _up(outputs, lanes), depth * inputs
-    direct = _cycles(load.images * math.prod(extent) * taps * inputs * vectors, 0, taps * inputs * outputs)
+    direct = _cycles(work.images * math.prod(extent) * taps * inputs * vectors, 0, taps * inputs * outputs)
     options = []
     for side in (4, 2):
-        tiles = load.images * extent[0] * _up(extent[1], side) * _up(extent[2], side)
+        tiles = work.images * extent[0] * _up(extent[1], side) * _up(extent[2], side)
         planes = (side + 2) ** 2
         transforms = tiles * planes * (_up(steps, lanes) + vectors) * _TRANSFORM_CYCLES
         options.append((_cycles(tiles * planes * steps * vectors, transforms, planes * steps * outputs), side, tiles))
@@ -119,11 +119,11 @@ def _winograd_pieces(
     planes, units = (side + 2) ** 2, max(1, vectors * lanes // panel)
     most = _TILE_MEMORY // (planes * (steps + min(outputs, 64)))
     most = max(most, 12, min(outputs // 4, 72) if outputs > 128 else 0)  # large weights need more tiles to repay them
-    block = _even_block(tiles, min(_MOST_TILES, most // 6 * 6), 6, load.threads // math.gcd(groups, load.threads))
+    block = _even_block(tiles, min(_MOST_TILES, most // 6 * 6), 6, work.threads // math.gcd(groups, work.threads))
     chunk = max(1, 64 // panel)
     width = min(vectors * lanes, (chunk + 1) * panel - lanes)
     scratch = planes * (block * (steps + width) + 2 * _GAP) + 16
-    return side, block, _parts(groups * _up(tiles, block), units, load.threads), chunk, scratch
+    return side, block, _parts(groups * _up(tiles, block), units, work.threads), chunk, scratch
 
 
 def _live_taps(
@@ -143,12 +143,12 @@ def _add_phase(
     builder: Builder,
     weights: ConvolutionWeights,
     phase: Phase,
-    blocks: tuple[Buffer | None, ...],
+    buffers: tuple[Buffer | None, ...],
     sizes: tuple[tuple[int, ...], tuple[int, ...]],
     activation: Activation,
     exact: bool,
 ) -> None:
-    """Add the launch for one phase. ``sizes`` are the extents of the input and of the whole result."""
+    """Add the call for one phase. ``sizes`` are the extents of the input and of the whole result."""
     geometry, (size, whole) = weights.geometry, sizes
     stride, extent, out_step = in_3d(geometry.stride), whole, (whole[1] * whole[2], whole[2], 1)
     origin = phase.origin[0] * out_step[0] + phase.origin[1] * out_step[1] + phase.origin[2]
@@ -170,9 +170,9 @@ def _add_phase(
         first_tap, end_tap = _live_taps(phase, size, extent, stride)
     may_tile = not (exact or builder.careful) and weights.suits_winograd
 
-    def arguments(load: WorkSize) -> tuple[str, bytes]:
+    def arguments(work: WorkSize) -> tuple[str, bytes]:
         kernel_depth, live = len(phase.by_axis[0]), end_tap - first_tap
-        tiling = _winograd_pieces(extent, kernel_depth, live, groups, depth, outputs, load) if may_tile else None
+        tiling = _winograd_pieces(extent, kernel_depth, live, groups, depth, outputs, work) if may_tile else None
         if tiling is not None:
             side, block, parts, chunk, scratch = tiling
             builder.scratch = max(builder.scratch, scratch)
@@ -180,18 +180,18 @@ def _add_phase(
             addresses = weights.winograd(side).data_ptr(), weights.bias, weights.zeros
             shape = (side, *size, *extent, *padding, kernel_depth, groups, depth, outputs)
             return "al_winograd", _WINOGRAD.pack(*shape, *addresses, block, parts, chunk, *activation)
-        pieces = _direct_pieces(load.images * pixels, live, depth, outputs, groups, load)
+        pieces = _direct_pieces(work.images * pixels, live, depth, outputs, groups, work)
         shape = (*size, *extent, *stride, *out_step, origin, phase.offsets.buffer_info()[0], taps, first_tap, end_tap)
         addresses = phase.packed.data_ptr(), weights.bias, weights.zeros
         return "al_conv", _CONV.pack(*shape, groups, depth, outputs, *addresses, weights.narrow, *pieces, *activation)
 
-    # Threads wait for each other after a shared launch, so it has to save them much reading.
+    # Threads wait for each other after a shared call, so it has to save them much reading.
     weight_count, reuse = taps * depth * weights.outputs, pixels
     if may_tile:
         weight_count, reuse = 4 * weight_count, pixels // 16
     rereads = reuse < _ENOUGH_USES and weight_count > _CACHED_WEIGHTS
     underfills = pixels < 6 and (builder.batch or 0) >= 16  # as when each row of a matrix counts as an image
-    builder.launches.append(KernelCall(blocks, arguments, shared=rereads or underfills))
+    builder.calls.append(KernelCall(buffers, arguments, shared=rereads or underfills))
 
 
 def _add_depthwise(
@@ -211,7 +211,7 @@ def _add_depthwise(
     addresses = weights.depthwise.data_ptr(), weights.bias, weights.zeros
     sizes = *in_3d(x.extent), *in_3d(out.extent)
     arguments = _DEPTHWISE.pack(*sizes, *settings, *channels, *addresses, tile, *activation)
-    builder.launches.append(KernelCall((out.block, x.block), ("al_depthwise", arguments)))
+    builder.calls.append(KernelCall((out.buffer, x.buffer), ("al_depthwise", arguments)))
 
 
 def convolve(
@@ -239,23 +239,23 @@ def convolve(
     shape = result_shape(geometry, weights.inputs, weights.outputs, x.shape)
     if shape is None or (residual is not None and residual.shape != shape):
         raise Declined("the shapes do not fit")
-    out = new_value(shape[0], shape[1], shape[2:])
+    out = new_tensor(shape[0], shape[1], shape[2:])
     if weights.depthwise is not None:
         if residual is None:
             _add_depthwise(builder, weights, out, x, activation)
         else:
-            builder.launches.append(
-                elementwise(out.block, convolve(builder, weights, x).block, None, residual.block, activation)
+            builder.calls.append(
+                elementwise(out.buffer, convolve(builder, weights, x).buffer, None, residual.buffer, activation)
             )
         return out
     if weights.by_rows:
         columns = np.arange(-geometry.padding[-1], x.shape[-1] + geometry.padding[-1])
         columns[columns >= x.shape[-1]] = -1
         positions: list[Any] = [*map(range, x.extent[:-1]), columns]
-        padded = new_value(shape[0], weights.inputs, tuple(map(len, positions)))
+        padded = new_tensor(shape[0], weights.inputs, tuple(map(len, positions)))
         builder.gather(padded, x, positions)
         x = padded
-    blocks = out.block, x.block, None if residual is None else residual.block
+    buffers = out.buffer, x.buffer, None if residual is None else residual.buffer
     for phase in weights.phases:
-        _add_phase(builder, weights, phase, blocks, (in_3d(x.extent), in_3d(out.extent)), activation, exact)
+        _add_phase(builder, weights, phase, buffers, (in_3d(x.extent), in_3d(out.extent)), activation, exact)
     return out

@@ -13,7 +13,7 @@ from torch import fx
 from autolayout.implementations.aten import shuffle
 from autolayout.implementations.native import layer, library
 from autolayout.implementations.native.planner.builder import Builder, KernelCall, Offsets
-from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, in_3d, new_value
+from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, in_3d, new_tensor
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
@@ -47,7 +47,7 @@ def _pad(
     amounts += [0] * (2 * rank - len(amounts))
     befores, afters = amounts[-2::-2], amounts[::-2]  # torch lists the last axis first
     positions = [_padded(*axis, mode) for axis in zip(x.extent, befores, afters, strict=True)]
-    out = new_value(x.shape[0], x.shape[1], tuple(map(len, positions)))
+    out = new_tensor(x.shape[0], x.shape[1], tuple(map(len, positions)))
     builder.gather(out, x, positions, value or 0.0)
     return out
 
@@ -102,7 +102,7 @@ def interpolate(
     antialias: bool = False,
 ) -> PlannedTensor:
     """Add a nearest or linear ``torch.nn.functional.interpolate`` to a program, and return its result."""
-    out = new_value(x.shape[0], x.shape[1], _resized_extent(x, size, scale_factor, recompute_scale_factor))
+    out = new_tensor(x.shape[0], x.shape[1], _resized_extent(x, size, scale_factor, recompute_scale_factor))
     axes = list(zip(x.extent, out.extent, strict=True))
     if mode not in _LINEAR:
         if scale_factor is not None and any(count % length for length, count in axes):
@@ -113,7 +113,7 @@ def interpolate(
         raise Declined("it is for finite numbers")
     blends = np.concatenate([_blends(*axis, bool(align_corners)) for axis in [(1, 1)] * (3 - len(axes)) + axes])
     arguments = _RESIZE.pack(*in_3d(x.extent), *in_3d(out.extent), x.shape[1], builder.table(blends))
-    builder.launches.append(KernelCall((out.block, x.block), ("al_resize", arguments)))
+    builder.calls.append(KernelCall((out.buffer, x.buffer), ("al_resize", arguments)))
     return out
 
 
@@ -122,13 +122,16 @@ def _pixel_shuffle(builder: Builder, x: PlannedTensor, upscale_factor: int) -> P
     if len(x.shape) != 4 or factor < 1 or x.shape[1] % factor**2:
         raise Declined("torch refuses it")
     batch, channels, height, width = x.shape
-    out = new_value(batch, channels // factor**2, (height * factor, width * factor))
+    out = new_tensor(batch, channels // factor**2, (height * factor, width * factor))
 
-    def offsets(pitch: int) -> Offsets:
-        rows = [row // factor * width * pitch + row % factor * factor for row in range(height * factor)]
-        return [rows, [column // factor * pitch + column % factor for column in range(width * factor)]], factor**2
+    def offsets(pixel_stride: int) -> Offsets:
+        rows = [row // factor * width * pixel_stride + row % factor * factor for row in range(height * factor)]
+        return [
+            rows,
+            [column // factor * pixel_stride + column % factor for column in range(width * factor)],
+        ], factor**2
 
-    builder.gather_by_offsets(out, x.block, offsets)
+    builder.gather_by_offsets(out, x.buffer, offsets)
     return out
 
 
@@ -137,15 +140,15 @@ def _pixel_unshuffle(builder: Builder, x: PlannedTensor, downscale_factor: int) 
     if len(x.shape) != 4 or factor < 1 or x.shape[2] % factor or x.shape[3] % factor:
         raise Declined("torch refuses it")
     batch, channels, height, width = x.shape
-    out = new_value(batch, channels * factor**2, (height // factor, width // factor))
+    out = new_tensor(batch, channels * factor**2, (height // factor, width // factor))
 
-    def offsets(pitch: int) -> Offsets:
-        within = [(row * width + column) * pitch for row in range(factor) for column in range(factor)]
+    def offsets(pixel_stride: int) -> Offsets:
+        within = [(row * width + column) * pixel_stride for row in range(factor) for column in range(factor)]
         rows, columns = range(0, height, factor), range(0, width, factor)
-        by_axis = [[row * width * pitch for row in rows], [column * pitch for column in columns]]
+        by_axis = [[row * width * pixel_stride for row in rows], [column * pixel_stride for column in columns]]
         return by_axis, [channel + offset for channel in range(channels) for offset in within]
 
-    builder.gather_by_offsets(out, x.block, offsets)
+    builder.gather_by_offsets(out, x.buffer, offsets)
     return out
 
 
@@ -155,9 +158,9 @@ def _channel_shuffle(builder: Builder, x: PlannedTensor, groups: int) -> Planned
     size = x.shape[1] // groups
     if groups == 2 and size >= library.lanes():
         # After a cat of two halves, read those where they lie. The cat itself is then never made.
-        halves = x.block.parts or []
+        halves = x.buffer.parts or []
         if [half.channels for half in halves] != [size, size]:
-            halves = [x.block.slice(0, size), x.block.slice(size, size)]
+            halves = [x.buffer.slice(0, size), x.buffer.slice(size, size)]
         return _interleave(builder, x, *halves)
     return _pick_channels(builder, x, [group * size + channel for channel in range(size) for group in range(groups)])
 
@@ -165,29 +168,29 @@ def _channel_shuffle(builder: Builder, x: PlannedTensor, groups: int) -> Planned
 def repeat_channels(builder: Builder, x: PlannedTensor, times: int) -> PlannedTensor:
     """Add ``x.repeat_interleave(times, 1)`` to a program, and return its result."""
     if times == 2 and x.shape[1] >= library.lanes():
-        return _interleave(builder, x, x.block, x.block)
+        return _interleave(builder, x, x.buffer, x.buffer)
     return _pick_channels(builder, x, [channel for channel in range(x.shape[1]) for _ in range(times)])
 
 
 def _interleave(builder: Builder, like: PlannedTensor, even: Buffer, odd: Buffer) -> PlannedTensor:
-    """Return images with the batch and extent of ``like``, whose channels come from two blocks in turn."""
+    """Return images with the batch and extent of ``like``, whose channels come from two buffers in turn."""
     out, arguments = (
-        new_value(like.shape[0], 2 * even.channels, like.extent),
+        new_tensor(like.shape[0], 2 * even.channels, like.extent),
         _INTERLEAVE.pack(even.pixels, even.channels),
     )
-    builder.launches.append(KernelCall((out.block, even, odd), ("al_interleave", arguments)))
+    builder.calls.append(KernelCall((out.buffer, even, odd), ("al_interleave", arguments)))
     return out
 
 
 def _pick_channels(builder: Builder, x: PlannedTensor, sources: list[int]) -> PlannedTensor:
     """Return ``x[:, sources]``."""
-    out = new_value(x.shape[0], len(sources), x.extent)
+    out = new_tensor(x.shape[0], len(sources), x.extent)
 
-    def offsets(pitch: int) -> Offsets:
-        steps = [math.prod(x.extent[axis + 1 :]) * pitch for axis in range(len(x.extent))]
+    def offsets(pixel_stride: int) -> Offsets:
+        steps = [math.prod(x.extent[axis + 1 :]) * pixel_stride for axis in range(len(x.extent))]
         return [np.arange(length) * step for length, step in zip(x.extent, steps, strict=True)], sources
 
-    builder.gather_by_offsets(out, x.block, offsets)
+    builder.gather_by_offsets(out, x.buffer, offsets)
     return out
 
 

@@ -16,7 +16,7 @@ from autolayout.implementations.native.ops import activations
 from autolayout.implementations.native.ops.products import FusedChain, with_any_activation
 from autolayout.implementations.native.ops.weights import Vectors
 from autolayout.implementations.native.planner.builder import NO_ACTIVATION, Builder, KernelCall, constant, elementwise
-from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, new_value
+from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, new_tensor
 from autolayout.implementations.patterns import conv as conv_patterns
 from autolayout.implementations.patterns import norm as norm_patterns
 from autolayout.implementations.patterns.finite import has_finite_norm
@@ -72,8 +72,8 @@ def _build_batch_norm(site: Site, fused: FusedChain) -> layer.NativeLayer:
     def plan(builder: Builder, vectors: Vectors, given: Any) -> PlannedTensor:
         x = builder.operand(given)
         scale, shift = map(constant, _per_channel(vectors, x.shape[1]))
-        out = new_value(x.shape[0], x.shape[1], x.extent)
-        builder.launches.append(elementwise(out.block, x.block, scale, shift, fused.activation))
+        out = new_tensor(x.shape[0], x.shape[1], x.extent)
+        builder.calls.append(elementwise(out.buffer, x.buffer, scale, shift, fused.activation))
         return out
 
     return layer.NativeLayer(site, plan, site.derived(derive, fused.chain.constants), ignores_layout=True)
@@ -85,7 +85,7 @@ def _build_group_norm(site: Site, chain: norm_patterns.FusedNorm) -> layer.Nativ
     def plan(builder: Builder, vectors: Vectors, *inputs: Any) -> PlannedTensor:
         x = builder.operand(inputs[0])
         residual = builder.operand(inputs[-1]) if has_residual else None
-        pixels, channels = x.block.pixels, x.shape[1]
+        pixels, channels = x.buffer.pixels, x.shape[1]
         groups = chain.groups or channels
         if builder.careful or pixels < 2 or channels % groups or (residual is not None and residual.shape != x.shape):
             raise Declined("it is for finite images of several pixels")
@@ -94,16 +94,16 @@ def _build_group_norm(site: Site, chain: norm_patterns.FusedNorm) -> layer.Nativ
         arguments = _GROUP_NORM.pack(pixels, channels, chunk, groups, chain.eps, gain.data_ptr(), offset.data_ptr())
         moments, affine = Buffer(-(-pixels // chunk), 2 * channels), Buffer(1, 2 * channels)
         scale, shift = affine.slice(0, channels), affine.slice(channels, channels)
-        out = new_value(x.shape[0], channels, x.extent)
-        builder.launches += [
-            KernelCall((moments, x.block), ("al_moments", arguments)),
+        out = new_tensor(x.shape[0], channels, x.extent)
+        builder.calls += [
+            KernelCall((moments, x.buffer), ("al_moments", arguments)),
             KernelCall((affine, moments), ("al_group_scale", arguments)),
-            elementwise(out.block, x.block, scale, shift, NO_ACTIVATION if has_residual else activation),
+            elementwise(out.buffer, x.buffer, scale, shift, NO_ACTIVATION if has_residual else activation),
         ]
         if residual is None:
             return out
-        total = new_value(x.shape[0], channels, x.extent)
-        builder.launches.append(elementwise(total.block, out.block, None, residual.block, activation))
+        total = new_tensor(x.shape[0], channels, x.extent)
+        builder.calls.append(elementwise(total.buffer, out.buffer, None, residual.buffer, activation))
         return total
 
     return layer.NativeLayer(site, plan, site.derived(_affine, [chain.weight, chain.bias]))
@@ -115,9 +115,9 @@ def _build_layer_norm(site: Site, norm: _LayerNorm) -> layer.NativeLayer:
         if x.shape[-1] != norm.channels:
             raise Declined("torch refuses this number of channels")
         gain, offset = _per_channel(vectors, norm.channels)
-        out = new_value(x.shape[0], norm.channels, x.extent, last=True)
-        arguments = _LAYER_NORM.pack(x.block.pixels, norm.channels, norm.eps, gain.data_ptr(), offset.data_ptr())
-        builder.launches.append(KernelCall((out.block, x.block), ("al_layer_norm", arguments)))
+        out = new_tensor(x.shape[0], norm.channels, x.extent, last=True)
+        arguments = _LAYER_NORM.pack(x.buffer.pixels, norm.channels, norm.eps, gain.data_ptr(), offset.data_ptr())
+        builder.calls.append(KernelCall((out.buffer, x.buffer), ("al_layer_norm", arguments)))
         return out
 
     return layer.NativeLayer(site, plan, site.derived(_affine, [norm.weight, norm.bias]), ignores_layout=True)

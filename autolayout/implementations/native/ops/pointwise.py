@@ -12,7 +12,7 @@ from autolayout.implementations.native import layer
 from autolayout.implementations.native.ops.activations import activation_of, take_activation
 from autolayout.implementations.native.ops.weights import Vectors
 from autolayout.implementations.native.planner.builder import NO_ACTIVATION, Activation, Builder, constant, elementwise
-from autolayout.implementations.native.planner.values import Buffer, Declined, Input, PlannedTensor, Shaped, new_value
+from autolayout.implementations.native.planner.values import Buffer, Declined, Input, PlannedTensor, Shaped, new_tensor
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import POINTWISE, TOKENS, argument, kind
 from autolayout.layers.site import Site
@@ -122,16 +122,16 @@ def _find(graph: GraphView, node: fx.Node) -> Match | None:
 
 def _broadcast(builder: Builder, x: PlannedTensor, other: object) -> Buffer:
     value = builder.operand(other, x.last)
-    one_pixel = value.block.pixels == 1 and value.block.channels == x.block.channels
+    one_pixel = value.buffer.pixels == 1 and value.buffer.channels == x.buffer.channels
     if value.shape != x.shape and not (one_pixel and len(value.shape) == len(x.shape)):
         raise Declined("it broadcasts along other axes")
-    return value.block
+    return value.buffer
 
 
 def _by_channel(x: PlannedTensor, vectors: Vectors, index: int, is_slope: bool) -> Buffer:
     shape, axis = vectors.shapes[index], -1 if x.last else 1 - len(x.shape)
     along_channels = shape.numel() == 1 or (len(shape) >= -axis and shape[axis] == shape.numel())
-    tensor = vectors.per_channel(index, x.block.channels)
+    tensor = vectors.per_channel(index, x.buffer.channels)
     if tensor is None or len(shape) > len(x.shape) or not (along_channels or (is_slope and not x.last)):
         raise Declined("its constant does not run along the channels")
     return constant(tensor)
@@ -155,17 +155,17 @@ def _build(site: Site) -> layer.NativeLayer:
         x = builder.operand(given, not is_image if isinstance(given, Input) else getattr(given, "last", False))
         if any(isinstance(inputs[place], Shaped) and inputs[place].shape != x.shape for place in written):
             raise Declined("torch refuses it")
-        vectors, blocks, used = weights or numbers, [], 0
+        vectors, buffers, used = weights or numbers, [], 0
         for value, place in zip(operands, places, strict=True):
             if place is not None:
-                blocks.append(_broadcast(builder, x, inputs[place]))
+                buffers.append(_broadcast(builder, x, inputs[place]))
             elif value is not None and vectors is not None:
-                blocks.append(_by_channel(x, vectors, used, found.slopes))
+                buffers.append(_by_channel(x, vectors, used, found.slopes))
                 used += 1
             else:
-                blocks.append(None)  # type: ignore[arg-type]
-        out = new_value(x.shape[0], x.block.channels, x.extent, x.last)
-        builder.launches.append(elementwise(out.block, x.block, blocks[0], blocks[1], found.activation, found.slopes))
+                buffers.append(None)  # type: ignore[arg-type]
+        out = new_tensor(x.shape[0], x.buffer.channels, x.extent, x.last)
+        builder.calls.append(elementwise(out.buffer, x.buffer, buffers[0], buffers[1], found.activation, found.slopes))
         return out
 
     return layer.NativeLayer(site, plan, derived, ignores_layout=True)

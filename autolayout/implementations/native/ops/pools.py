@@ -13,7 +13,7 @@ from torch import fx
 from autolayout.capture.program import tensor_meta, values_in
 from autolayout.implementations.native import layer, library
 from autolayout.implementations.native.planner.builder import Builder, KernelCall, WorkSize
-from autolayout.implementations.native.planner.values import Declined, PlannedTensor, in_3d, new_value
+from autolayout.implementations.native.planner.values import Declined, PlannedTensor, in_3d, new_tensor
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
@@ -53,17 +53,17 @@ def _adaptive(size: int, count: int) -> Windows:
 
 
 def _pool(builder: Builder, x: PlannedTensor, axes: list[Windows], reduction: int) -> PlannedTensor:
-    out = new_value(x.shape[0], x.block.channels, tuple(map(len, axes)), x.last)
+    out = new_tensor(x.shape[0], x.buffer.channels, tuple(map(len, axes)), x.last)
     windows = [(0, 1, 1)] * (3 - len(axes)) + [window for axis in axes for window in axis]
     table = builder.table(windows)
-    size, extent, channels = in_3d(x.extent), in_3d(out.extent), x.block.channels
+    size, extent, channels = in_3d(x.extent), in_3d(out.extent), x.buffer.channels
 
-    def arguments(load: WorkSize) -> tuple[str, bytes]:
-        rows, groups = load.images * extent[0] * extent[1], max(1, channels // (4 * library.lanes()))
-        parts = min(groups, -(-load.threads // rows))
+    def arguments(work: WorkSize) -> tuple[str, bytes]:
+        rows, groups = work.images * extent[0] * extent[1], max(1, channels // (4 * library.lanes()))
+        parts = min(groups, -(-work.threads // rows))
         return "al_pool", _POOL.pack(*size, *extent, channels, reduction, parts, table)
 
-    builder.launches.append(KernelCall((out.block, x.block), arguments))
+    builder.calls.append(KernelCall((out.buffer, x.buffer), arguments))
     return out
 
 
@@ -144,7 +144,7 @@ def _reduce(reduction: int, builder: Builder, x: PlannedTensor, dim: Any, keepdi
     out = _pool(builder, x, axes, reduction)
     if keepdim:
         return out
-    return PlannedTensor(out.block, tuple(size for axis, size in enumerate(out.shape) if axis not in reduced), x.last)
+    return PlannedTensor(out.buffer, tuple(size for axis, size in enumerate(out.shape) if axis not in reduced), x.last)
 
 
 def _is_euclidean(node: fx.Node) -> bool:

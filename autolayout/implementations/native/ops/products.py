@@ -109,9 +109,9 @@ def _build_linear(site: Site) -> layer.NativeLayer:
 
     def plan(builder: Builder, weights: ConvolutionWeights, given: Any) -> PlannedTensor:
         x = builder.operand(given, last=True)
-        row = PlannedTensor(x.block, (x.shape[0], x.shape[-1], x.block.pixels))
+        row = PlannedTensor(x.buffer, (x.shape[0], x.shape[-1], x.buffer.pixels))
         out = convolve(builder, weights, row, activation=activation)
-        return PlannedTensor(out.block, (*x.shape[:-1], weights.outputs), last=True)
+        return PlannedTensor(out.buffer, (*x.shape[:-1], weights.outputs), last=True)
 
     return layer.NativeLayer(site, plan, site.derived(derive, constants), ignores_layout=True)
 

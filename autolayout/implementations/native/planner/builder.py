@@ -19,7 +19,7 @@ from autolayout.implementations.native.planner.values import (
     Input,
     PlannedTensor,
     in_3d,
-    new_value,
+    new_tensor,
 )
 
 Activation = tuple[int, float, float]  # a kind from csrc/common/activation.h, and its two numbers
@@ -41,21 +41,21 @@ class KernelCall:
     """One call of a kernel.
 
     Attributes:
-        blocks: Its result, then its up to three operands; None for one that is left out.
+        buffers: Its result, then its up to three operands; None for one that is left out.
         arguments: The kernel's name and its packed arguments, or a function that returns those once the program's
-            memory is laid out and the Load is known.
+            memory is laid out and the WorkSize is known.
         shared: Whether it should get many images at once, because reading its weights for each would cost too much.
     """
 
-    __slots__ = ("arguments", "blocks", "shared")
+    __slots__ = ("arguments", "buffers", "shared")
 
     def __init__(
         self,
-        blocks: tuple[Buffer | None, ...],
+        buffers: tuple[Buffer | None, ...],
         arguments: tuple[str, bytes] | Callable[[WorkSize], tuple[str, bytes]],
         shared: bool = False,
     ) -> None:
-        self.blocks, self.arguments, self.shared = blocks, arguments, shared
+        self.buffers, self.arguments, self.shared = buffers, arguments, shared
 
 
 def constant(tensor: torch.Tensor) -> Buffer:
@@ -71,13 +71,13 @@ def elementwise(
     activation: Activation = NO_ACTIVATION,
     slopes: bool = False,
 ) -> KernelCall:
-    """Return the launch for ``out = activation(x * factor + term)``. An operand of one pixel is repeated."""
+    """Return the call for ``out = activation(x * factor + term)``. An operand of one pixel is repeated."""
     arguments = _ELEMENTWISE.pack(out.pixels, out.channels, slopes, *activation)
     return KernelCall((out, x, factor, term), ("al_elementwise", arguments))
 
 
 class Builder:
-    """The launches of a program so far. A ``cat`` is listed as its Block, since it may turn out to need none.
+    """The calls of a program so far. A ``cat`` is listed as its Buffer, since it may turn out to need none.
 
     Args:
         careful: Use no kernel that is right for finite numbers only.
@@ -86,10 +86,10 @@ class Builder:
 
     def __init__(self, careful: bool = False, converts: bool = True) -> None:
         self.careful, self.converts = careful, converts
-        self.launches: list[KernelCall | Buffer] = []
+        self.calls: list[KernelCall | Buffer] = []
         self.batch: int | None = None
         self.scratch = 0  # floats for each thread
-        self.kept: list[Any] = []  # the tables that launches point at
+        self.kept: list[Any] = []  # the tables that calls point at
         self._opened: dict[tuple[int, bool], PlannedTensor] = {}
 
     def table(self, numbers: Any) -> int:
@@ -99,14 +99,14 @@ class Builder:
         return table.ctypes.data
 
     def operand(self, x: object, last: bool = False) -> PlannedTensor:
-        """Return a tensor as a Value whose channels are its last axis, or else its second.
+        """Return a tensor as a PlannedTensor whose channels are its last axis, or else its second.
 
         Raises:
             Declined: If it is no float32 batch like the program's others, or its channels are on the other axis.
         """
         if isinstance(x, PlannedTensor):
             if x.last == last or len(x.shape) == 2:
-                return x if x.last == last else PlannedTensor(x.block, x.shape, last)
+                return x if x.last == last else PlannedTensor(x.buffer, x.shape, last)
             raise Declined("its channels are on another axis")
         if not isinstance(x, Input) or len(x.shape) < 2 or 0 in x.shape or self.batch not in (None, x.shape[0]):
             raise Declined("it is not a batch of float32 tensors like the others")
@@ -118,28 +118,28 @@ class Builder:
     def _open(self, x: Input, last: bool) -> PlannedTensor:
         axis = len(x.shape) - 1 if last else 1
         extent = tuple(size for dim, size in enumerate(x.shape) if dim not in (0, axis))
-        pitch = x.pitch(last)
-        if pitch is not None:
-            place = (FIRST_TENSOR + x.index, 0, x.strides[0], pitch)
+        pixel_stride = x.pixel_stride(last)
+        if pixel_stride is not None:
+            place = (FIRST_TENSOR + x.index, 0, x.strides[0], pixel_stride)
             return PlannedTensor(Buffer(math.prod(extent), x.shape[axis], place), x.shape, last)
         if not self.converts:
             raise Declined("it would have to be converted")
-        result = new_value(x.shape[0], x.shape[axis], extent, last)
+        result = new_tensor(x.shape[0], x.shape[axis], extent, last)
         self._gather_input(result, x, [range(size) for size in extent], 0.0)
-        result.block.source = None if last else x
+        result.buffer.source = None if last else x
         return result
 
     def gather(self, out: PlannedTensor, x: PlannedTensor, positions: list[Any], fill: float = 0.0) -> None:
         """Fill ``out`` with pixels of ``x``. ``positions`` lists their sources along each axis; -1 is ``fill``."""
-        if x.block.source is not None and x.shape == x.block.source.shape and not x.last:
-            self._gather_input(out, x.block.source, positions, fill)  # and convert it in the same pass
+        if x.buffer.source is not None and x.shape == x.buffer.source.shape and not x.last:
+            self._gather_input(out, x.buffer.source, positions, fill)  # and convert it in the same pass
             return
         steps = [math.prod(x.extent[dim + 1 :]) for dim in range(len(positions))]
 
-        def offsets(pitch: int) -> Offsets:
-            return [_scaled(own, step * pitch) for own, step in zip(positions, steps, strict=True)], 1
+        def offsets(pixel_stride: int) -> Offsets:
+            return [_scaled(own, step * pixel_stride) for own, step in zip(positions, steps, strict=True)], 1
 
-        self.gather_by_offsets(out, x.block, offsets, fill)
+        self.gather_by_offsets(out, x.buffer, offsets, fill)
 
     def _gather_input(self, out: PlannedTensor, x: Input, positions: list[Any], fill: float) -> None:
         axis = len(x.shape) - 1 if out.last else 1
@@ -147,31 +147,31 @@ class Builder:
         by_axis = [_scaled(own, stride) for own, stride in zip(positions, strides, strict=True)]
         by_channel = x.strides[axis] or [0] * x.shape[axis]
         whole = Buffer(1, x.shape[axis], (FIRST_TENSOR + x.index, 0, x.strides[0], 0))
-        self.gather_by_offsets(out, whole, lambda pitch: (by_axis, by_channel), fill)
+        self.gather_by_offsets(out, whole, lambda pixel_stride: (by_axis, by_channel), fill)
 
     def gather_by_offsets(
         self, out: PlannedTensor, x: Buffer, offsets: Callable[[int], Offsets], fill: float = 0.0
     ) -> None:
-        """Add a launch of csrc/inference/gather.c.
+        """Add a call of csrc/inference/gather.c.
 
         Args:
             out: The result.
             x: What is read.
-            offsets: Takes the pitch of ``x``. Returns the offsets along each axis, and those of the channels or the
-                step between them.
+            offsets: Takes the pixel stride of ``x``. Returns the offsets along each axis, and those of the channels
+                or the step between them.
             fill: The value wherever an offset is negative.
         """
         extent = in_3d(out.extent)
 
-        def arguments(load: WorkSize) -> tuple[str, bytes]:
+        def arguments(work: WorkSize) -> tuple[str, bytes]:
             place = x.root()[0].place
             assert place is not None
             by_axis, by_channel = offsets(place[3])
             step, listed = (by_channel, []) if isinstance(by_channel, int) else (0, [by_channel])
             table = self.table(np.concatenate([[0]] * (3 - len(by_axis)) + by_axis + listed))
-            return "al_gather", _GATHER.pack(*extent, out.block.channels, step, table, fill)
+            return "al_gather", _GATHER.pack(*extent, out.buffer.channels, step, table, fill)
 
-        self.launches.append(KernelCall((out.block, x), arguments))
+        self.calls.append(KernelCall((out.buffer, x), arguments))
 
 
 def _scaled(positions: range | np.ndarray, step: int) -> np.ndarray:

@@ -42,18 +42,18 @@ def _runner() -> Any:
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)(("al_run", library.load()))
 
 
-def _pack_step(launch: KernelCall, shared: bool, load: WorkSize) -> bytes:
-    name, arguments = launch.arguments(load) if callable(launch.arguments) else launch.arguments
+def _pack_step(call: KernelCall, shared: bool, work: WorkSize) -> bytes:
+    name, arguments = call.arguments(work) if callable(call.arguments) else call.arguments
     places: list[int] = []
-    for block in launch.blocks:
-        if block is None:
+    for buffer in call.buffers:
+        if buffer is None:
             places += _ABSENT
             continue
-        root, offset = block.root()
+        root, offset = buffer.root()
         assert root.place is not None
-        base, start, image, pitch = root.place
-        places += base, start + 4 * offset, image, pitch if block.pixels > 1 else 0
-    places += _ABSENT * (4 - len(launch.blocks))
+        base, start, image, pixel_stride = root.place
+        places += base, start + 4 * offset, image, pixel_stride if buffer.pixels > 1 else 0
+    places += _ABSENT * (4 - len(call.buffers))
     return _STEP.pack(library.address(name), shared, _STEP.size + len(arguments), *places) + arguments
 
 
@@ -63,49 +63,51 @@ class Executable:
     It holds the addresses of weights, but not the weights: the caller keeps those alive while it runs.
 
     Args:
-        builder: The launches.
+        builder: The calls.
         inputs: How many tensors it is called with.
         outputs: The values that it returns, each as a new tensor.
         threads: How many threads it may use.
     """
 
     def __init__(self, builder: Builder, inputs: int, outputs: Sequence[PlannedTensor], threads: int) -> None:
-        blocks = self._place_outputs(builder, FIRST_TENSOR + inputs, outputs)
-        launches = memory.without_cats(memory.needed(builder.launches, blocks))
-        slot, batch = memory.lay_out_arena(launches), builder.batch or 0
+        buffers = self._place_outputs(builder, FIRST_TENSOR + inputs, outputs)
+        calls = memory.without_cats(memory.needed(builder.calls, buffers))
+        slot, batch = memory.lay_out_arena(calls), builder.batch or 0
         wave = min(batch, max(1, _WAVE_FLOATS // max(slot * threads, 1)) * threads)
         by_image = batch >= _BALANCED * -(-batch // threads) * threads
         if not by_image:  # even waves, which need not be multiples of the threads
             waves = -(-batch // max(1, _WAVE_FLOATS // max(slot, 1)))
             wave = -(-batch // waves)
-        loads = WorkSize(1, 1), WorkSize(wave, threads)
-        shares = [not by_image or (launch.shared and batch > 1) for launch in launches]
-        steps = b"".join([_pack_step(one, shared, loads[shared]) for one, shared in zip(launches, shares, strict=True)])
+        work_sizes = WorkSize(1, 1), WorkSize(wave, threads)
+        shares = [not by_image or (call.shared and batch > 1) for call in calls]
+        steps = b"".join(
+            [_pack_step(one, shared, work_sizes[shared]) for one, shared in zip(calls, shares, strict=True)]
+        )
         scratch_offset = slot * (wave if any(shares) else min(threads, batch))
         scratch = -(-builder.scratch // memory.LINE) * memory.LINE
         self._code = _HEADER.pack(batch, wave, threads, scratch_offset, scratch, len(steps)) + steps
         self._floats = scratch_offset + threads * scratch
-        self._bases = struct.Struct(f"{FIRST_TENSOR + inputs + len(blocks)}Q").pack
+        self._bases = struct.Struct(f"{FIRST_TENSOR + inputs + len(buffers)}Q").pack
         self._tables, self._arenas = builder.kept, shared_arenas()
 
     def _place_outputs(self, builder: Builder, first_base: int, outputs: Sequence[PlannedTensor]) -> list[Buffer]:
-        """Make each output's block a tensor of its own, with a copy where it is a slice or an input."""
+        """Make each output's buffer a tensor of its own, with a copy where it is a slice or an input."""
         self._allocations: list[tuple[torch.Size, tuple[int, ...]]] = []
         self._views: list[tuple[int, torch.Size, tuple[int, ...]]] = []
         index_of: dict[Buffer, int] = {}
-        blocks: list[Buffer] = []
+        buffers: list[Buffer] = []
         for value in outputs:
-            block = value.block
-            if block not in index_of:
-                if block.parent is not None or block.place is not None:
-                    block = Buffer(block.pixels, block.channels)
-                    builder.launches.append(elementwise(block, value.block))
-                block.place = (first_base + len(blocks), 0, block.pixels * block.channels, block.channels)
-                index_of[value.block] = len(blocks)
-                blocks.append(block)
+            buffer = value.buffer
+            if buffer not in index_of:
+                if buffer.parent is not None or buffer.place is not None:
+                    buffer = Buffer(buffer.pixels, buffer.channels)
+                    builder.calls.append(elementwise(buffer, value.buffer))
+                buffer.place = (first_base + len(buffers), 0, buffer.pixels * buffer.channels, buffer.channels)
+                index_of[value.buffer] = len(buffers)
+                buffers.append(buffer)
                 self._allocations.append((value.shape, value.strides()))
-            self._views.append((index_of[value.block], value.shape, value.strides()))
-        return blocks
+            self._views.append((index_of[value.buffer], value.shape, value.strides()))
+        return buffers
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
         """Return the outputs, or None if a kernel that is right for finite numbers only met another."""

@@ -1,4 +1,4 @@
-"""Decide where every block of a program lies: in an output, inside the ``cat`` that takes it, or in the arena."""
+"""Decide where every buffer of a program lies: in an output, inside the ``cat`` that takes it, or in the arena."""
 
 from __future__ import annotations
 
@@ -10,44 +10,44 @@ from autolayout.implementations.native.planner.values import ARENA, Buffer
 LINE = 16  # floats in a cache line
 
 
-def needed(launches: list[KernelCall | Buffer], outputs: list[Buffer]) -> list[KernelCall | Buffer]:
-    """Return the launches that the outputs depend on. A shortcut may have left a conversion or a ``cat`` unread."""
-    read = {block.root()[0] for block in outputs}
+def needed(calls: list[KernelCall | Buffer], outputs: list[Buffer]) -> list[KernelCall | Buffer]:
+    """Return the calls that the outputs depend on. A shortcut may have left a conversion or a ``cat`` unread."""
+    read = {buffer.root()[0] for buffer in outputs}
     kept = []
-    for launch in reversed(launches):
-        result, *operands = (launch, *(launch.parts or ())) if isinstance(launch, Buffer) else launch.blocks
+    for call in reversed(calls):
+        result, *operands = (call, *(call.parts or ())) if isinstance(call, Buffer) else call.buffers
         if result in read:
-            kept.append(launch)
-            read.update([block.root()[0] for block in operands if block is not None])
+            kept.append(call)
+            read.update([buffer.root()[0] for buffer in operands if buffer is not None])
     return kept[::-1]
 
 
-def without_cats(launches: list[KernelCall | Buffer]) -> list[KernelCall]:
+def without_cats(calls: list[KernelCall | Buffer]) -> list[KernelCall]:
     """Make each part of a ``cat`` be written straight into its result, and add a copy for each part that cannot be.
 
     The latest ``cat`` chooses first. In a DenseNet that is the widest, and the earlier ones are then slices of it.
     """
     result = []
-    for launch in reversed(launches):
-        if isinstance(launch, KernelCall):
-            result.append(launch)
+    for call in reversed(calls):
+        if isinstance(call, KernelCall):
+            result.append(call)
             continue
-        parts = launch.parts or []
-        if _is_movable(launch) and _are_side_by_side(parts):
-            launch.parent, launch.offset = parts[0].root()
+        parts = call.parts or []
+        if _is_movable(call) and _are_side_by_side(parts):
+            call.parent, call.offset = parts[0].root()
             continue
         offset = 0
         for part in parts:
             if _is_movable(part):
-                part.parent, part.offset = launch, offset
+                part.parent, part.offset = call, offset
             else:
-                result.append(elementwise(launch.slice(offset, part.channels), part))
+                result.append(elementwise(call.slice(offset, part.channels), part))
             offset += part.channels
     return result[::-1]
 
 
-def _is_movable(block: Buffer) -> bool:
-    return block.parent is None and block.place is None
+def _is_movable(buffer: Buffer) -> bool:
+    return buffer.parent is None and buffer.place is None
 
 
 def _are_side_by_side(parts: list[Buffer]) -> bool:
@@ -61,33 +61,33 @@ def _are_side_by_side(parts: list[Buffer]) -> bool:
     return True
 
 
-def lay_out_arena(launches: list[KernelCall]) -> int:
-    """Give a place in the arena to each block that has none, reusing the memory of those that are no longer read.
+def lay_out_arena(calls: list[KernelCall]) -> int:
+    """Give a place in the arena to each buffer that has none, reusing the memory of those that are no longer read.
 
     Returns:
         The floats that one image needs.
     """
     last_use: dict[Buffer, int] = {}  # in the order of first use
     first_use: dict[Buffer, int] = {}
-    for index, launch in enumerate(launches):
-        for block in launch.blocks:
-            if block is not None and (root := block.root()[0]).place is None:
+    for index, call in enumerate(calls):
+        for buffer in call.buffers:
+            if buffer is not None and (root := buffer.root()[0]).place is None:
                 first_use.setdefault(root, index)
                 last_use[root] = index
     live: list[tuple[int, int, int]] = []  # start, end and last use, by start
     found, total = [], 0
-    for block, last in last_use.items():
+    for buffer, last in last_use.items():
         # Pixels a multiple of 1 KiB apart would crowd into the same few cache sets.
-        pitch = block.channels + LINE if block.channels % 256 == 0 else block.channels
-        size, first, start = -(-block.pixels * pitch // LINE) * LINE, first_use[block], 0
+        pixel_stride = buffer.channels + LINE if buffer.channels % 256 == 0 else buffer.channels
+        size, first, start = -(-buffer.pixels * pixel_stride // LINE) * LINE, first_use[buffer], 0
         live = [span for span in live if span[2] >= first]
         for begin, end, _ in live:
             if begin - start >= size:
                 break
             start = end
         bisect.insort(live, (start, start + size, last))
-        found.append((block, start, pitch))
+        found.append((buffer, start, pixel_stride))
         total = max(total, start + size)
-    for block, start, pitch in found:
-        block.place = (ARENA, 4 * start, total, pitch)
+    for buffer, start, pixel_stride in found:
+        buffer.place = (ARENA, 4 * start, total, pixel_stride)
     return total

@@ -102,7 +102,7 @@ class Region:
     Args:
         inputs: How many values it is called with.
         steps: What it computes, in order.
-        outputs: The numbers of the values that it returns, as ``Step.operands`` counts them.
+        outputs: The numbers of the values that it returns, as ``RegionStep.operands`` counts them.
     """
 
     def __init__(self, inputs: int, steps: Sequence[RegionStep], outputs: Sequence[int]) -> None:

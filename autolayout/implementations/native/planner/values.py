@@ -24,10 +24,10 @@ class Buffer:
     """The memory for a batch of images, with the channels of each pixel side by side.
 
     Attributes:
-        parent: The wider block that this one is a slice of, or None.
+        parent: The wider buffer that this one is a slice of, or None.
         offset: The parent's channel at which that slice starts.
         place: Where it lies. None until the program's memory is laid out, unless it is an input or a weight.
-        parts: For the result of a ``cat``, the blocks that were joined.
+        parts: For the result of a ``cat``, the buffers that were joined.
         source: For an input that had to be converted, that input.
     """
 
@@ -47,11 +47,11 @@ class Buffer:
         return part
 
     def root(self) -> tuple[Buffer, int]:
-        """Return the block that owns this one's memory, and the channel of it at which this one starts."""
-        block, offset = self, 0
-        while block.parent is not None:
-            block, offset = block.parent, offset + block.offset
-        return block, offset
+        """Return the buffer that owns this one's memory, and the channel of it at which this one starts."""
+        buffer, offset = self, 0
+        while buffer.parent is not None:
+            buffer, offset = buffer.parent, offset + buffer.offset
+        return buffer, offset
 
 
 class Shaped:
@@ -78,37 +78,37 @@ class Input(Shaped):
     def __init__(self, index: int, shape: torch.Size, strides: tuple[int, ...]) -> None:
         self.index, self.shape, self.strides = index, shape, strides
 
-    def pitch(self, last: bool) -> int | None:
+    def pixel_stride(self, last: bool) -> int | None:
         """Return the floats between its pixels, or None unless they are evenly spaced with their channels together."""
         shape, strides = self.shape, self.strides
         axis = len(shape) - 1 if last else 1
         if shape[axis] > 1 and strides[axis] != 1:
             return None
-        pitch, pixels = None, 1
+        pixel_stride, pixels = None, 1
         for dim in range(len(shape) - 1, 0, -1):
             if dim == axis or shape[dim] == 1:
                 continue
-            if pitch is None:
-                pitch = strides[dim]
-            if strides[dim] != pitch * pixels:
+            if pixel_stride is None:
+                pixel_stride = strides[dim]
+            if strides[dim] != pixel_stride * pixels:
                 return None
             pixels *= shape[dim]
-        return shape[axis] if pitch is None else pitch
+        return shape[axis] if pixel_stride is None else pixel_stride
 
 
 class PlannedTensor(Shaped):
     """A tensor inside the program. Its first axis is the batch.
 
     Attributes:
-        block: Its memory.
+        buffer: Its memory.
         last: Whether its channels are its last axis, as in a sequence of tokens, rather than its second.
         order: The order of strides that it must have if it leaves the program; None if any will do.
     """
 
-    __slots__ = ("block", "last", "order")
+    __slots__ = ("buffer", "last", "order")
 
-    def __init__(self, block: Buffer, shape: tuple[int, ...], last: bool = False, order: Order | None = None) -> None:
-        self.block, self.shape, self.last, self.order = block, torch.Size(shape), last, order
+    def __init__(self, buffer: Buffer, shape: tuple[int, ...], last: bool = False, order: Order | None = None) -> None:
+        self.buffer, self.shape, self.last, self.order = buffer, torch.Size(shape), last, order
 
     @property
     def extent(self) -> tuple[int, ...]:
@@ -122,7 +122,7 @@ class PlannedTensor(Shaped):
         return dense_strides(self.shape, self.order or natural)
 
 
-def new_value(batch: int, channels: int, extent: tuple[int, ...], last: bool = False) -> PlannedTensor:
+def new_tensor(batch: int, channels: int, extent: tuple[int, ...], last: bool = False) -> PlannedTensor:
     """Return a value with memory of its own.
 
     Raises:

@@ -16,7 +16,7 @@ from autolayout.capture.program import map_values, values_in
 from autolayout.core.layout import Order, channels_last
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.region import RegionStep
-from autolayout.implementations.native.planner.values import Declined, PlannedTensor, Shaped, new_value
+from autolayout.implementations.native.planner.values import Declined, PlannedTensor, Shaped, new_tensor
 from autolayout.layers.rules import kind
 
 
@@ -46,7 +46,7 @@ def _channel_axis(x: PlannedTensor) -> int:
 
 def _to_channels_last(builder: Builder, x: object) -> PlannedTensor:
     value = builder.operand(x)
-    return PlannedTensor(value.block, value.shape)
+    return PlannedTensor(value.buffer, value.shape)
 
 
 def _to_layout(builder: Builder, x: object, order: Order) -> PlannedTensor:
@@ -55,7 +55,7 @@ def _to_layout(builder: Builder, x: object, order: Order) -> PlannedTensor:
     natural = range(len(order)) if x.last else channels_last(len(order))
     if [dim for dim in order if x.shape[dim] > 1] != [dim for dim in natural if x.shape[dim] > 1]:
         raise Declined("it moves data")
-    return PlannedTensor(x.block, x.shape, x.last, order)
+    return PlannedTensor(x.buffer, x.shape, x.last, order)
 
 
 def _permute(builder: Builder, x: Any, *dims: Any) -> PlannedTensor:
@@ -64,7 +64,7 @@ def _permute(builder: Builder, x: Any, *dims: Any) -> PlannedTensor:
     others = [dim for dim in range(1, len(x.shape)) if dim != channels]
     if order not in ([0, channels, *others], [0, *others, channels]):
         raise Declined("it reorders the pixels")
-    return PlannedTensor(x.block, tuple(x.shape[dim] for dim in order), last=order[1] != channels)
+    return PlannedTensor(x.buffer, tuple(x.shape[dim] for dim in order), last=order[1] != channels)
 
 
 def _transpose(builder: Builder, x: Any, dim0: Any, dim1: Any) -> PlannedTensor:
@@ -81,15 +81,15 @@ def _reshape(builder: Builder, x: Any, *sizes: Any) -> PlannedTensor:
         shape[shape.index(-1)] = x.numel() // known
     if not 2 <= len(shape) <= 5 or min(shape) < 1 or math.prod(shape) != x.numel() or shape[0] != x.shape[0]:
         raise Declined("it mixes the images")
-    channels = x.block.channels
-    last = x.last if x.block.pixels > 1 else shape[1] != channels
+    channels = x.buffer.channels
+    last = x.last if x.buffer.pixels > 1 else shape[1] != channels
     if shape[-1 if last else 1] != channels:
         raise Declined("it mixes the channels and the pixels")
     if x.order is None:
-        return PlannedTensor(x.block, tuple(shape), last)
-    if x.order != tuple(range(len(x.shape))) or not (last or x.block.pixels == 1):
+        return PlannedTensor(x.buffer, tuple(shape), last)
+    if x.order != tuple(range(len(x.shape))) or not (last or x.buffer.pixels == 1):
         raise Declined("its strides matter")
-    return PlannedTensor(x.block, tuple(shape), last, tuple(range(len(shape))))
+    return PlannedTensor(x.buffer, tuple(shape), last, tuple(range(len(shape))))
 
 
 def _view(builder: Builder, x: Any, *sizes: Any) -> PlannedTensor:
@@ -110,11 +110,11 @@ def _channels(x: PlannedTensor, start: int, count: int) -> PlannedTensor:
         raise Declined("the slice is empty")
     shape = list(x.shape)
     shape[_channel_axis(x)] = count
-    return PlannedTensor(x.block.slice(start, count), tuple(shape), x.last)
+    return PlannedTensor(x.buffer.slice(start, count), tuple(shape), x.last)
 
 
 def _split(builder: Builder, x: Any, split_size_or_sections: Any, dim: Any = 0) -> tuple[PlannedTensor, ...]:
-    channels, sizes = _free(x).block.channels, split_size_or_sections
+    channels, sizes = _free(x).buffer.channels, split_size_or_sections
     if type(sizes) is int and sizes > 0:
         sizes = [min(sizes, channels - start) for start in range(0, channels, sizes)]
     if _axis(x, dim) != _channel_axis(x) or not isinstance(sizes, (list, tuple)) or sum(sizes) != channels:
@@ -125,7 +125,7 @@ def _split(builder: Builder, x: Any, split_size_or_sections: Any, dim: Any = 0) 
 def _chunk(builder: Builder, x: Any, chunks: Any, dim: Any = 0) -> tuple[PlannedTensor, ...]:
     if type(chunks) is not int or chunks < 1:
         raise Declined("torch refuses it")
-    return _split(builder, x, -(-_free(x).block.channels // chunks), dim)
+    return _split(builder, x, -(-_free(x).buffer.channels // chunks), dim)
 
 
 def _getitem(builder: Builder, x: Any, index: Any) -> Any:
@@ -149,9 +149,9 @@ def _getitem(builder: Builder, x: Any, index: Any) -> Any:
     channels, (images, *positions) = ranges.pop(_channel_axis(x)), ranges
     if len(images) != x.shape[0] or channels.step != 1:
         raise Declined("it leaves out images, or skips channels")
-    result = x if len(channels) == x.block.channels else _channels(x, channels.start, len(channels))
+    result = x if len(channels) == x.buffer.channels else _channels(x, channels.start, len(channels))
     if tuple(map(len, positions)) != x.extent:
-        whole, result = result, new_value(len(images), len(channels), tuple(map(len, positions)), x.last)
+        whole, result = result, new_tensor(len(images), len(channels), tuple(map(len, positions)), x.last)
         builder.gather(result, whole, positions)
     sizes = iter(result.shape)
     return _reshape(builder, result, [1 if item is None else next(sizes) for item in items])
@@ -166,9 +166,9 @@ def _cat(builder: Builder, tensors: Any, dim: Any = 0) -> PlannedTensor:
     parts = [builder.operand(part, last=axis != 1) for part in tensors]
     if any(part.extent != parts[0].extent for part in parts):
         raise Declined("torch refuses it")
-    result = new_value(parts[0].shape[0], sum(part.block.channels for part in parts), parts[0].extent, axis != 1)
-    result.block.parts = [part.block for part in parts]
-    builder.launches.append(result.block)
+    result = new_tensor(parts[0].shape[0], sum(part.buffer.channels for part in parts), parts[0].extent, axis != 1)
+    result.buffer.parts = [part.buffer for part in parts]
+    builder.calls.append(result.buffer)
     return result
 
 

@@ -41,7 +41,7 @@ class _Activate(ctypes.Structure):
         *fields(INTEGER, "rows channels"),
         ("activation", Activation),
         *fields(POINTER, "x grad"),
-        *fields(INTEGER, "grad_pitch"),
+        *fields(INTEGER, "grad_stride"),
         *fields(POINTER, "result sums"),
     )
 
@@ -82,10 +82,10 @@ def backward(activation: Activation, x: Any, grad: torch.Tensor, sums: bool) -> 
         sums: Whether a bias came before it, and wants its gradient.
     """
     shape = grad.shape
-    grad, pitch = calls.pixels_of(grad)
+    grad, pixel_stride = calls.pixels_of(grad)
     if not (activation.kind or sums):
         return grad, None
-    call = _Activate(grad.numel() // shape[1], shape[1], activation, None, address(grad), pitch)
+    call = _Activate(grad.numel() // shape[1], shape[1], activation, None, address(grad), pixel_stride)
     result, total = grad, None
     if activation.kind:
         x, result = calls.dense_pixels(x), calls.empty_image(shape)

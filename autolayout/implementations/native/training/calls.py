@@ -24,7 +24,7 @@ FEWEST_FLOATS = 1 << 15  # in a smaller tensor, an autograd Function costs more 
 _CPU = torch.device("cpu")
 _PLAIN_TYPES = (torch.Tensor, nn.Parameter)
 
-add_entry = functools.partial(register, devices="cpu", modes=TRAINING, available=library.available)
+add_entry = functools.partial(register, devices="cpu", modes=TRAINING, available=library.why_unavailable)
 
 
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -121,28 +121,28 @@ def empty_image(shape: tuple[int, ...]) -> torch.Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _pitch(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+def _pixel_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """Return the floats from one pixel to the next, or 0 unless pixels are evenly spaced runs of channels."""
     axes = [axis for axis in (0, *range(2, len(shape))) if shape[axis] > 1]
-    pitch = expected = strides[axes[-1]] if axes else shape[1]
+    pixel_stride = expected = strides[axes[-1]] if axes else shape[1]
     for axis in reversed(axes):
         if strides[axis] != expected:
             return 0
         expected *= shape[axis]
-    return pitch if pitch >= shape[1] and (strides[1] == 1 or shape[1] == 1) else 0
+    return pixel_stride if pixel_stride >= shape[1] and (strides[1] == 1 or shape[1] == 1) else 0
 
 
 def pixels_of(image: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """Return an image as rows of channels, and its pitch. A slice of a wider channels_last image is not copied."""
-    pitch = _pitch(image.shape, image.stride())
-    if pitch:
-        return image, pitch
+    """Return an image as rows of channels, and its pixel stride. A slice of a channels_last image is not copied."""
+    pixel_stride = _pixel_stride(image.shape, image.stride())
+    if pixel_stride:
+        return image, pixel_stride
     return empty_image(image.shape).copy_(image), image.shape[1]
 
 
 def dense_pixels(image: torch.Tensor) -> torch.Tensor:
     """Return an image as rows of channels with no gaps between them."""
-    if _pitch(image.shape, image.stride()) == image.shape[1]:
+    if _pixel_stride(image.shape, image.stride()) == image.shape[1]:
         return image
     return empty_image(image.shape).copy_(image)
 

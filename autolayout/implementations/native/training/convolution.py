@@ -50,7 +50,7 @@ def _without_dead_taps(geometry: Geometry, extent: tuple[int, ...]) -> tuple[Geo
     return geometry, ()
 
 
-class Plan:
+class ConvolutionPlan:
     """The three passes of one convolution at one input size.
 
     Args:
@@ -120,10 +120,12 @@ class Plan:
 
 
 class NativeConvolution(torch.autograd.Function):
-    """The convolution of a Plan, for tensors that it ``fits``."""
+    """The convolution of a ConvolutionPlan, for tensors that it ``fits``."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, residual: Any, plan: Plan) -> torch.Tensor:
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, residual: Any, plan: ConvolutionPlan
+    ) -> torch.Tensor:
         y = plan.forward(x, weight, bias, residual)
         ctx.plan = plan
         ctx.save_for_backward(x, weight, y if plan.relu else None)
@@ -169,7 +171,7 @@ def _build(site: Site) -> Callable[..., Any]:
     geometry, weight, bias, epilogue = site.detail
     read_weight, read_bias, as_written = site.reader(weight), site.reader(bias), site.as_written
     settings = geometry, tensor_meta(weight).shape, epilogue.activation == "relu", needs_exact_zeros(site)  # type: ignore[union-attr]
-    plan_for = functools.lru_cache(maxsize=8)(functools.partial(Plan, *settings))
+    plan_for = functools.lru_cache(maxsize=8)(functools.partial(ConvolutionPlan, *settings))
     is_pointwise = geometry.is_pointwise
     residual_at = None if epilogue.residual is None else site.inputs.index(epilogue.residual)
 

@@ -23,14 +23,14 @@ class _Depthwise(ctypes.Structure):
         ("window", window.Window),
         *fields(INTEGER, "channels"),
         *fields(POINTER, "x"),
-        *fields(INTEGER, "x_pitch"),
+        *fields(INTEGER, "x_stride"),
         *fields(POINTER, "weight bias grad"),
-        *fields(INTEGER, "grad_pitch"),
+        *fields(INTEGER, "grad_stride"),
         *fields(POINTER, "result dweight"),
     )
 
 
-class Plan:
+class DepthwisePlan:
     """A depthwise convolution at one input size.
 
     Attributes:
@@ -53,14 +53,14 @@ class Plan:
 
 
 class NativeDepthwise(torch.autograd.Function):
-    """The convolution of a Plan, for tensors that it ``fits``."""
+    """The convolution of a DepthwisePlan, for tensors that it ``fits``."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, plan: Plan) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, plan: DepthwisePlan) -> torch.Tensor:
         ctx.plan = plan
         ctx.save_for_backward(x, weight)
-        (x, pitch), weight, y = calls.pixels_of(x), weight.contiguous(), calls.empty_image(plan.output_shape)
-        call = _Depthwise(plan.window, plan.shape[1], address(x), pitch, address(weight), address(bias))
+        (x, pixel_stride), weight, y = calls.pixels_of(x), weight.contiguous(), calls.empty_image(plan.output_shape)
+        call = _Depthwise(plan.window, plan.shape[1], address(x), pixel_stride, address(weight), address(bias))
         call.result = y.data_ptr()
         calls.run("al_train_depthwise", call)
         return y
@@ -70,9 +70,18 @@ class NativeDepthwise(torch.autograd.Function):
         (x, stored), plan, needed = ctx.saved_tensors, ctx.plan, ctx.needs_input_grad
         if not (training.is_ordinary_backward(grad) and plan.fits(x, stored, None)):
             return *training.convolution_gradients(plan.geometry, grad, x, stored, needed), None
-        (x, pitch), (grad, grad_pitch), weight = calls.pixels_of(x), calls.pixels_of(grad), stored.contiguous()
+        (x, pixel_stride), (grad, grad_stride), weight = calls.pixels_of(x), calls.pixels_of(grad), stored.contiguous()
         dx, dweight = calls.empty_image(plan.shape), calls.empty(*plan.weight_shape)
-        tensors = address(x), pitch, address(weight), None, address(grad), grad_pitch, dx.data_ptr(), dweight.data_ptr()
+        tensors = (
+            address(x),
+            pixel_stride,
+            address(weight),
+            None,
+            address(grad),
+            grad_stride,
+            dx.data_ptr(),
+            dweight.data_ptr(),
+        )
         calls.run("al_train_depthwise", _Depthwise(plan.window, plan.shape[1], *tensors))
         dbias = activation.backward(activation.IDENTITY, None, grad, sums=True)[1] if needed[2] else None
         return dx if needed[0] else None, training.like_weight(dweight, stored) if needed[1] else None, dbias, None
@@ -94,7 +103,7 @@ def _check(site: Site) -> str | None:
 def _build(site: Site) -> Callable[..., Any]:
     geometry, weight, bias = site.detail
     read_weight, read_bias, as_written = site.reader(weight), site.reader(bias), site.as_written
-    plan_for = functools.lru_cache(maxsize=8)(functools.partial(Plan, geometry))
+    plan_for = functools.lru_cache(maxsize=8)(functools.partial(DepthwisePlan, geometry))
 
     def run(x: torch.Tensor) -> torch.Tensor:
         plan, weight, bias = plan_for(x.shape), read_weight(), read_bias()

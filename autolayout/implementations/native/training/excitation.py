@@ -24,9 +24,9 @@ class _Scale(ctypes.Structure):
     _fields_ = (
         *fields(INTEGER, "samples pixels channels"),
         *fields(POINTER, "x"),
-        *fields(INTEGER, "x_pitch"),
+        *fields(INTEGER, "x_stride"),
         *fields(POINTER, "grad"),
-        *fields(INTEGER, "grad_pitch"),
+        *fields(INTEGER, "grad_stride"),
         *fields(POINTER, "scale dx dscale"),
     )
 
@@ -53,9 +53,9 @@ class NativeScale(torch.autograd.Function):
         (x, scale), shape = ctx.saved_tensors, grad.shape
         if not (is_ordinary_backward(grad) and x.shape == shape and _fits(x, scale)):
             return grad * scale, (grad * x).sum_to_size(scale.shape)
-        (x, x_pitch), (grad, grad_pitch), scale = calls.pixels_of(x), calls.pixels_of(grad), calls.dense_pixels(scale)
+        (x, x_stride), (grad, grad_stride), scale = calls.pixels_of(x), calls.pixels_of(grad), calls.dense_pixels(scale)
         dx, dscale = calls.empty_image(shape), calls.empty_image(scale.shape)
-        tensors = address(x), x_pitch, address(grad), grad_pitch, address(scale), dx.data_ptr(), dscale.data_ptr()
+        tensors = address(x), x_stride, address(grad), grad_stride, address(scale), dx.data_ptr(), dscale.data_ptr()
         calls.run("al_train_scale_backward", _Scale(shape[0], shape[2:].numel(), shape[1], *tensors))
         return dx, dscale
 

@@ -14,7 +14,7 @@ from torch import fx
 from autolayout.capture.program import tensor_meta
 from autolayout.implementations.aten import training
 from autolayout.implementations.native.training import activation, calls
-from autolayout.implementations.native.training.convolution import Plan
+from autolayout.implementations.native.training.convolution import ConvolutionPlan
 from autolayout.implementations.patterns.geometry import conv_operands, pointwise
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import kind
@@ -35,10 +35,10 @@ def _as_rows(image: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 class NativeLinear(torch.autograd.Function):
-    """A Linear layer, given the Plan of its convolution."""
+    """A Linear layer, given the ConvolutionPlan of its convolution."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, plan: Plan) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, plan: ConvolutionPlan) -> torch.Tensor:
         ctx.plan = plan
         ctx.save_for_backward(x, weight)
         return _as_rows(plan.forward(_as_image(x), weight.unsqueeze(2), bias), x)
@@ -80,10 +80,12 @@ def _build(site: Site) -> Callable[..., Any]:
     outputs, inputs = tensor_meta(site.detail[0]).shape  # type: ignore[union-attr]
 
     @functools.lru_cache(maxsize=8)
-    def plan_for(shape: torch.Size, threads: int) -> Plan | None:
+    def plan_for(shape: torch.Size, threads: int) -> ConvolutionPlan | None:
         if not _is_large(shape, outputs) or shape[-1] != inputs:
             return None
-        return Plan(pointwise(1), (outputs, inputs, 1), False, True, (1, inputs, shape[:-1].numel()), threads)
+        return ConvolutionPlan(
+            pointwise(1), (outputs, inputs, 1), False, True, (1, inputs, shape[:-1].numel()), threads
+        )
 
     def run(x: torch.Tensor) -> torch.Tensor:
         plan, weight, bias = plan_for(x.shape, torch.get_num_threads()), read_weight(), read_bias()

@@ -28,7 +28,7 @@ class _MaxPool(ctypes.Structure):
         ("window", window.Window),
         *fields(INTEGER, "channels backward"),
         *fields(POINTER, "source"),
-        *fields(INTEGER, "pitch"),
+        *fields(INTEGER, "pixel_stride"),
         *fields(POINTER, "winners result"),
     )
 
@@ -40,7 +40,7 @@ def _output_length(length: int, kernel: int, stride: int, padding: int, ceil_mod
     return outputs
 
 
-class Plan:
+class PoolingPlan:
     """A pooling at one input size. It has no dilation and pads by at most half, so every window meets the image.
 
     Attributes:
@@ -71,12 +71,12 @@ class Plan:
 
 
 class NativeMaxPool(torch.autograd.Function):
-    """The pooling of a usable Plan."""
+    """The pooling of a usable PoolingPlan."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, plan: Plan) -> torch.Tensor:
-        (x, pitch), y, winners = calls.pixels_of(x), *map(calls.empty_image, [plan.output_shape] * 2)
-        call = _MaxPool(plan.window, plan.shape[1], False, address(x), pitch, winners.data_ptr(), y.data_ptr())
+    def forward(ctx: Any, x: torch.Tensor, plan: PoolingPlan) -> torch.Tensor:
+        (x, pixel_stride), y, winners = calls.pixels_of(x), *map(calls.empty_image, [plan.output_shape] * 2)
+        call = _MaxPool(plan.window, plan.shape[1], False, address(x), pixel_stride, winners.data_ptr(), y.data_ptr())
         calls.run("al_train_max_pool", call)
         ctx.plan = plan
         ctx.save_for_backward(winners)
@@ -87,8 +87,12 @@ class NativeMaxPool(torch.autograd.Function):
         (winners,), plan = ctx.saved_tensors, ctx.plan
         if not (is_ordinary_backward(grad) and calls.is_plain(winners) and winners.shape == grad.shape):
             return plan.scatter(grad, winners), None
-        (grad, pitch), winners, dx = calls.pixels_of(grad), calls.dense_pixels(winners), calls.empty_image(plan.shape)
-        call = _MaxPool(plan.window, plan.shape[1], True, address(grad), pitch, address(winners), dx.data_ptr())
+        (grad, pixel_stride), winners, dx = (
+            calls.pixels_of(grad),
+            calls.dense_pixels(winners),
+            calls.empty_image(plan.shape),
+        )
+        call = _MaxPool(plan.window, plan.shape[1], True, address(grad), pixel_stride, address(winners), dx.data_ptr())
         calls.run("al_train_max_pool", call)
         return dx, None
 
@@ -109,7 +113,7 @@ def _find(graph: GraphView, node: fx.Node) -> Match | None:
 
 
 def _build(site: Site) -> Callable[..., Any]:
-    plan_for, as_written = functools.lru_cache(maxsize=8)(functools.partial(Plan, *site.detail)), site.as_written
+    plan_for, as_written = functools.lru_cache(maxsize=8)(functools.partial(PoolingPlan, *site.detail)), site.as_written
 
     def run(x: torch.Tensor) -> torch.Tensor:
         plan = plan_for(x.shape)

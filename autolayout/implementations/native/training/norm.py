@@ -27,7 +27,7 @@ class _Norm(ctypes.Structure):
         *fields(REAL, "eps momentum"),
         ("activation", activation.Activation),
         *fields(POINTER, "x"),
-        *fields(INTEGER, "x_pitch"),
+        *fields(INTEGER, "x_stride"),
         *fields(POINTER, "weight bias slope statistics"),
     )
 
@@ -35,7 +35,7 @@ class _Norm(ctypes.Structure):
 class _Forward(_Norm):
     _fields_ = (
         *fields(POINTER, "residual"),
-        *fields(INTEGER, "residual_pitch"),
+        *fields(INTEGER, "residual_stride"),
         *fields(POINTER, "running_mean running_var y"),
     )
 
@@ -43,7 +43,7 @@ class _Forward(_Norm):
 class _Backward(_Norm):
     _fields_ = (
         *fields(POINTER, "grad"),
-        *fields(INTEGER, "grad_pitch"),
+        *fields(INTEGER, "grad_stride"),
         *fields(POINTER, "y dx dz dweight dbias dslope"),
     )
 
@@ -92,14 +92,20 @@ class NativeNorm(torch.autograd.Function):
     ) -> torch.Tensor:
         shape = x.shape
         settings = layer.settings(shape)
-        (rows, pitch), slopes = calls.pixels_of(x), _each_channel(slope, shape[1])
+        (rows, pixel_stride), slopes = calls.pixels_of(x), _each_channel(slope, shape[1])
         y, statistics = calls.empty_image(shape), calls.empty(2 * settings[0] * shape[1])
         call = _Forward(
-            *settings, address(rows), pitch, address(weight), address(bias), address(slopes), statistics.data_ptr()
+            *settings,
+            address(rows),
+            pixel_stride,
+            address(weight),
+            address(bias),
+            address(slopes),
+            statistics.data_ptr(),
         )
         call.y = y.data_ptr()
         if residual is not None:
-            residual, call.residual_pitch = calls.pixels_of(residual)
+            residual, call.residual_stride = calls.pixels_of(residual)
             call.residual = address(residual)
         mean, var = running
         if call.frozen:
@@ -120,13 +126,19 @@ class NativeNorm(torch.autograd.Function):
         if not (is_ordinary_backward(grad) and x.shape == shape and layer.fits(x, y, slope, weight, bias)):
             return *_torch_gradients(ctx, saved, grad), None, None
         channels = shape[1]
-        (x, pitch), slopes = calls.pixels_of(x), _each_channel(slope, channels)
+        (x, pixel_stride), slopes = calls.pixels_of(x), _each_channel(slope, channels)
         if not calls.is_vector(statistics, length := 2 * ctx.settings[0] * channels):  # a saved-tensor hook changed it
             statistics = calls.empty(length).copy_(statistics)
         call = _Backward(
-            *ctx.settings, address(x), pitch, address(weight), address(bias), address(slopes), address(statistics)
+            *ctx.settings,
+            address(x),
+            pixel_stride,
+            address(weight),
+            address(bias),
+            address(slopes),
+            address(statistics),
         )
-        dz, call.grad_pitch = calls.pixels_of(grad)
+        dz, call.grad_stride = calls.pixels_of(grad)
         grad, dx = dz, calls.empty_image(shape)
         call.grad = address(grad)
         call.dx = call.dz = dx.data_ptr()

@@ -45,7 +45,7 @@ class _Resample(ctypes.Structure):
         *fields(INTEGER, "batch channels"),
         *fields(_Matrix, "depth height width"),
         *fields(POINTER, "x"),
-        *fields(INTEGER, "pitch"),
+        *fields(INTEGER, "pixel_stride"),
         *fields(POINTER, "y"),
     )
 
@@ -66,10 +66,10 @@ _UNCHANGED: Line = (torch.clone, ())
 
 
 def _apply(matrices: list[_Matrix], x: torch.Tensor) -> torch.Tensor:
-    x, pitch = calls.pixels_of(x)
+    x, pixel_stride = calls.pixels_of(x)
     batch, channels, *extent = x.shape
     y = calls.empty_image((batch, channels, *[matrix.outputs for matrix in matrices[-len(extent) :]]))
-    calls.run("al_train_resample", _Resample(batch, channels, *matrices, address(x), pitch, y.data_ptr()))
+    calls.run("al_train_resample", _Resample(batch, channels, *matrices, address(x), pixel_stride, y.data_ptr()))
     return y
 
 

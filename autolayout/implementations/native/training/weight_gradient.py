@@ -28,9 +28,9 @@ class _Arguments(ctypes.Structure):
         ("window", Window),
         *fields(INTEGER, "groups outputs inputs output_block input_block parts step winograd tap_count"),
         *fields(POINTER, "taps x"),
-        *fields(INTEGER, "x_pitch"),
+        *fields(INTEGER, "x_stride"),
         *fields(POINTER, "grad"),
-        *fields(INTEGER, "grad_pitch"),
+        *fields(INTEGER, "grad_stride"),
         *fields(POINTER, "dweight"),
     )
 
@@ -135,8 +135,8 @@ class WeightGradient:
         return turned.flip(2).transpose(0, 1).contiguous().view(shape)
 
     def _run(self, x: torch.Tensor, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        (x, x_pitch), (grad, grad_pitch), dweight = calls.pixels_of(x), calls.pixels_of(grad), calls.empty(*shape)
+        (x, x_stride), (grad, grad_stride), dweight = calls.pixels_of(x), calls.pixels_of(grad), calls.empty(*shape)
         taps = len(self._taps), ctypes.addressof(self._taps)
-        call = _Arguments(*self._settings, *taps, address(x), x_pitch, address(grad), grad_pitch, dweight.data_ptr())
+        call = _Arguments(*self._settings, *taps, address(x), x_stride, address(grad), grad_stride, dweight.data_ptr())
         calls.run("al_train_weight_gradient", call)
         return dweight

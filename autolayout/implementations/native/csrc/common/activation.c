@@ -41,7 +41,7 @@ void activate_rows(const Activation *activation, float *const *rows, i64 count, 
   WITH_ACTIVATION(activation->kind, RUN)
 }
 
-void activate_pixels(const Activation *activation, float *first, i64 count, i64 pitch, i64 channels) {
-  if (pitch == channels) channels *= count, count = 1;
-  for (i64 pixel = 0; pixel < count; pixel++) activate_rows(activation, &first, 1, pixel * pitch, channels);
+void activate_pixels(const Activation *activation, float *first, i64 count, i64 pixel_stride, i64 channels) {
+  if (pixel_stride == channels) channels *= count, count = 1;
+  for (i64 pixel = 0; pixel < count; pixel++) activate_rows(activation, &first, 1, pixel * pixel_stride, channels);
 }

@@ -98,5 +98,5 @@ INLINE int needs_second_pass(const Activation *activation) { return activation->
 // Apply an activation in place to `channels` floats from `column` on, in each of `count` rows.
 void activate_rows(const Activation *activation, float *const *rows, i64 count, i64 column, i64 channels);
 
-// The same for `count` pixels that lie `pitch` floats apart.
-void activate_pixels(const Activation *activation, float *first, i64 count, i64 pitch, i64 channels);
+// The same for `count` pixels that lie `pixel_stride` floats apart.
+void activate_pixels(const Activation *activation, float *first, i64 count, i64 pixel_stride, i64 channels);

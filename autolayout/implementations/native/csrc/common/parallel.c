@@ -24,11 +24,11 @@ typedef struct {
   const void *arguments;
   i64 workers;
   Share *shares;
-} Job;
+} Schedule;
 
 static void work(i64 worker, i64 end, void *context) {
   (void)end;  // whoever is given several workers' indices takes their shares anyway
-  const Job *job = context;
+  const Schedule *job = context;
   for (i64 turn = 0; turn < job->workers; turn++) {
     Share *share = &job->shares[(worker + turn) % job->workers];
     while (__atomic_load_n(&share->next, __ATOMIC_RELAXED) < share->end) {
@@ -49,7 +49,7 @@ void parallel(i64 threads, i64 count, Task *body, const void *arguments) {
     shares[worker].next = count * worker / workers;
     shares[worker].end = count * (worker + 1) / workers;
   }
-  Job job = {body, arguments, workers, shares};
+  Schedule job = {body, arguments, workers, shares};
   // If torch reports a failure, whatever is left runs here.
   if (torch_parallel_for(0, workers, 1, work, &job)) work(0, workers, &job);
 }

@@ -7,11 +7,12 @@
 #include "../common/activation.h"
 #include "../common/parallel.h"
 
-// A batch of channels_last images. Channel c of pixel p of image n is `data[n * image + p * pitch + c]`. A pitch above
-// the channel count makes it a slice of a wider tensor, and a stride of zero repeats one image or one pixel.
+// A batch of channels_last images. Channel c of pixel p of image n is `data[n * image_stride + p * pixel_stride + c]`.
+// A pixel stride above the channel count makes it a slice of a wider tensor, and a stride of zero repeats one image or
+// one pixel.
 typedef struct {
   float *data;  // NULL for an operand that is left out
-  i64 image, pitch;
+  i64 image_stride, pixel_stride;
 } View;
 
 typedef struct {
@@ -26,7 +27,9 @@ typedef struct {
   i64 depth, height, width;
 } Extent;
 
-INLINE float *pixel_at(View view, i64 image, i64 pixel) { return view.data + image * view.image + pixel * view.pitch; }
+INLINE float *pixel_at(View view, i64 image, i64 pixel) {
+  return view.data + image * view.image_stride + pixel * view.pixel_stride;
+}
 INLINE i64 pixels_in(Extent extent) { return extent.depth * extent.height * extent.width; }
 
 // How many threads are worth waking for a pass over this many floats.

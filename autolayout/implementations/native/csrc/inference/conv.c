@@ -3,12 +3,13 @@
 // out = activation(convolution(in) + bias + second). Output position o reads the input at o * stride + offset for each
 // tap's offset, and zeros outside the image. That covers padding and dilation. A transposed convolution is one call for
 // each phase of its stride, which writes every n-th pixel through `out_step`.
-// Contract: `block` <= MOST_PIXELS, `chunk_taps` <= MOST_TAPS, and `chunk_depth` == `depth` unless `chunk_taps` is 1.
-#include "call.h"
+// Contract: `block` <= MOST_PIXELS, `chunk_taps` <= MOST_CHUNK_TAPS, and `chunk_depth` == `depth` unless `chunk_taps`
+// is 1.
 #include "../common/product.h"
+#include "call.h"
 
 #define MOST_PIXELS 192
-#define MOST_TAPS 32
+#define MOST_CHUNK_TAPS 32
 
 typedef struct {
   Extent in, out, stride;
@@ -46,7 +47,7 @@ static i64 spans_of(const Conv *c, i64 position, i64 count, Span *spans) {
 }
 
 static void point_at_result(const Conv *c, View view, const Span *spans, i64 span_count, float **rows) {
-  i64 step = c->out_step.width * view.pitch;
+  i64 step = c->out_step.width * view.pixel_stride;
   for (const Span *span = spans; span < spans + span_count; span++) {
     i64 pixel = span->z * c->out_step.depth + span->y * c->out_step.height + span->x * c->out_step.width;
     float *first = pixel_at(view, span->image, c->out_origin + pixel);
@@ -57,7 +58,7 @@ static void point_at_result(const Conv *c, View view, const Span *spans, i64 spa
 static void point_at_input(const Conv *c, View in, Extent offset, const Span *spans, i64 span_count,
                            const float **rows) {
   const float *zeros = c->zeros;
-  i64 stride = c->stride.width, width = c->in.width, step = stride * in.pitch;
+  i64 stride = c->stride.width, width = c->in.width, step = stride * in.pixel_stride;
   for (const Span *span = spans; span < spans + span_count; rows += span->count, span++) {
     i64 z = span->z * c->stride.depth + offset.depth, y = span->y * c->stride.height + offset.height;
     i64 x = span->x * stride + offset.width, begin = 0, end = span->count;
@@ -75,10 +76,10 @@ static void point_at_input(const Conv *c, View in, Extent offset, const Span *sp
 // The output vectors of one group that a task computes.
 typedef struct {
   i64 group, begin, end;
-} Share;
+} VectorRange;
 
 // Add one chunk of the sum, which starts `position` steps into it, to every panel of a share.
-static void multiply_share(const Conv *c, Product *p, Share share, i64 position, const float *next_chunk,
+static void multiply_share(const Conv *c, Product *p, VectorRange share, i64 position, const float *next_chunk,
                            i64 next_block) {
   i64 vectors = divide_up(c->outputs, LANES), steps = c->taps * c->depth;
   const float *weights = c->weights + share.group * vectors * LANES * steps;
@@ -107,7 +108,7 @@ static void convolve_block(const void *context, i64 task, i64 worker) {
 
   Span spans[MOST_PIXELS];
   float *out[MOST_PIXELS], *residual[MOST_PIXELS];
-  const float *rows[MOST_TAPS * MOST_PIXELS];
+  const float *rows[MOST_CHUNK_TAPS * MOST_PIXELS];
   i64 span_count = spans_of(c, first, count, spans);
   point_at_result(c, call->out, spans, span_count, out);
   if (call->second.data) point_at_result(c, call->second, spans, span_count, residual);
@@ -133,12 +134,13 @@ static void convolve_block(const void *context, i64 task, i64 worker) {
       }
       for (i64 unit = first_unit; unit < end_unit;) {
         i64 group = unit / units, stop = smaller(end_unit, (group + 1) * units);
-        Share share = {group, unit_start(unit - group * units, vectors), unit_start(stop - group * units, vectors)};
+        VectorRange share = {group, unit_start(unit - group * units, vectors),
+                             unit_start(stop - group * units, vectors)};
         i64 next_position = is_last ? c->first_tap * c->depth : position + p.taps * p.depth;
         i64 next =
             (group * vectors + share.begin) * c->taps * c->depth + next_position * panel_width(vectors - share.begin);
         p.offset = group * c->depth + done;
-        multiply_share(c, &p, share, position, c->weights + next * LANES, count * call->out.pitch);
+        multiply_share(c, &p, share, position, c->weights + next * LANES, count * call->out.pixel_stride);
         unit = stop;
       }
     }

@@ -4,11 +4,11 @@
 // the kernel, and added to every output that it belongs to. In a group of several channels, each of them in turn is
 // first copied to all of the group's lanes.
 // Contract: a group has `members` channels, in both the input and the result, and that divides LANES. Only a depthwise
-// convolution may have fewer than LANES channels. There are at most MOST_TAPS taps, and the weights are stored as
-// [vector][tap][member][lane].
+// convolution may have fewer than LANES channels. There are at most MOST_DEPTHWISE_TAPS taps, and the weights are
+// stored as [vector][tap][member][lane].
 #include "call.h"
 
-#define MOST_TAPS 1024
+#define MOST_DEPTHWISE_TAPS 1024
 #define MOST_OUTPUTS 10  // in a tile
 #define MOST_INPUTS 21   // that a tile of groups reads from one row
 
@@ -62,13 +62,13 @@ INLINE void add_piece(const int form, const int K, const int S, const int T, con
 // Compute one row of outputs, in tiles of T. S is the stride between the inputs that the table of a piece points at:
 // a kernel with no specialised form has pieces of one tap, whose table has just the inputs that they need.
 INLINE void convolve_row(const int form, const int K, const int S, const int T, const Depthwise *d, const Piece *pieces,
-                         i64 count, i64 in_pitch, float *out, i64 out_pitch) {
+                         i64 count, i64 in_stride, float *out, i64 out_stride) {
   const int span = (T - 1) * S + K, kind = (int)d->activation.kind;
   const i64 spacing = K == 1 ? d->stride.width : 1, channels = d->channels;
   const i64 lanes = form == FEW_CHANNELS ? channels : LANES;
   const i64 members = form == GROUPS ? d->members : form == ONE_GROUP ? LANES : 1;
   const i64 filter = pixels_in(d->kernel) * members * LANES;
-  const float *table[MOST_TAPS * MOST_OUTPUTS];
+  const float *table[MOST_DEPTHWISE_TAPS * MOST_OUTPUTS];
   for (i64 start = 0; start < d->out.width; start += T) {
     // The last tile is moved back to end with the row. In a row that is shorter, the spare outputs are not stored.
     i64 first = larger(0, smaller(start, d->out.width - T)), stored = smaller(T, d->out.width);
@@ -76,11 +76,11 @@ INLINE void convolve_row(const int form, const int K, const int S, const int T, 
       i64 x = pieces[p].x + first * d->stride.width;
       const float *row = pieces[p].row;
       if (x >= 0 && x + (span - 1) * spacing < d->in.width) {
-        UNROLL for (int i = 0; i < span; i++) table[p * span + i] = row + (x + i * spacing) * in_pitch;
+        UNROLL for (int i = 0; i < span; i++) table[p * span + i] = row + (x + i * spacing) * in_stride;
         continue;
       }
       for (int i = 0; i < span; i++, x += spacing) {
-        table[p * span + i] = x >= 0 && x < d->in.width ? row + x * in_pitch : d->zeros;
+        table[p * span + i] = x >= 0 && x < d->in.width ? row + x * in_stride : d->zeros;
       }
     }
     const float *weights = d->weights;
@@ -97,9 +97,9 @@ INLINE void convolve_row(const int form, const int K, const int S, const int T, 
       } else if (kind == HARDSWISH) {
         UNROLL for (int t = 0; t < T; t++) sums[t] = activate(HARDSWISH, sums[t], sums[t], sums[t]);
       }
-      float *to = out + first * out_pitch + c;
+      float *to = out + first * out_stride + c;
       UNROLL for (int t = 0; t < T; t++) {
-        if (t < stored) store_first(to + t * out_pitch, sums[t], lanes);
+        if (t < stored) store_first(to + t * out_stride, sums[t], lanes);
       }
     }
   }
@@ -107,10 +107,10 @@ INLINE void convolve_row(const int form, const int K, const int S, const int T, 
 
 typedef void Row(const Depthwise *, const Piece *, i64, i64, float *, i64);
 
-#define DEFINE(form, K, S, T)                                                                                \
-  static void row_##form##_##K##_##S##_##T(const Depthwise *d, const Piece *pieces, i64 count, i64 in_pitch, \
-                                           float *out, i64 out_pitch) {                                      \
-    convolve_row(form, K, S, T, d, pieces, count, in_pitch, out, out_pitch);                                 \
+#define DEFINE(form, K, S, T)                                                                                 \
+  static void row_##form##_##K##_##S##_##T(const Depthwise *d, const Piece *pieces, i64 count, i64 in_stride, \
+                                           float *out, i64 out_stride) {                                      \
+    convolve_row(form, K, S, T, d, pieces, count, in_stride, out, out_stride);                                \
   }
 #define ENTRY(form, K, S, T) [form][K][S][T] = row_##form##_##K##_##S##_##T,
 #define TILES(F, form, K, S) F(form, K, S, 5) F(form, K, S, 7) F(form, K, S, 8) F(form, K, S, 10)
@@ -130,7 +130,7 @@ static void convolve(const void *context, i64 task, i64 worker) {
   int form = d->channels < LANES ? FEW_CHANNELS : d->members == 1 ? CHANNELS : d->members < LANES ? GROUPS : ONE_GROUP;
   if (taps > 7 || stride > 2 || d->dilation.width > 1 || !by_shape[form][taps][stride][d->tile]) taps = stride = 1;
 
-  Piece pieces[MOST_TAPS];
+  Piece pieces[MOST_DEPTHWISE_TAPS];
   i64 count = 0;
   for (i64 kz = 0; kz < d->kernel.depth; kz++) {
     i64 z = row / d->out.height * d->stride.depth - d->padding.depth + kz * d->dilation.depth;
@@ -145,9 +145,9 @@ static void convolve(const void *context, i64 task, i64 worker) {
     }
   }
   float *out = pixel_at(call->out, image, row * d->out.width);
-  by_shape[form][taps][stride][d->tile](d, pieces, count, call->in.pitch, out, call->out.pitch);
+  by_shape[form][taps][stride][d->tile](d, pieces, count, call->in.pixel_stride, out, call->out.pixel_stride);
   if (needs_second_pass(&d->activation))
-    activate_pixels(&d->activation, out, d->out.width, call->out.pitch, d->channels);
+    activate_pixels(&d->activation, out, d->out.width, call->out.pixel_stride, d->channels);
 }
 
 EXPORT void al_depthwise(const Call *call, const Depthwise *d) {

@@ -13,7 +13,7 @@ typedef struct {
 
 INLINE i64 pixels_per_task(const Elementwise *e) { return divide_up(TASK_FLOATS, e->channels); }
 
-INLINE int is_dense(View view, i64 channels) { return !view.data || view.pitch == channels; }
+INLINE int is_dense(View view, i64 channels) { return !view.data || view.pixel_stride == channels; }
 
 INLINE void compute(const int kind, const Call *call, const Elementwise *e, i64 image, i64 first, i64 count) {
   vec a = splat((float)e->activation.a), b = splat((float)e->activation.b);
@@ -52,14 +52,14 @@ static void compute_pixels(const Call *call, const Elementwise *e, i64 image, i6
     WITH_ACTIVATION(e -> activation.kind, RUN)}
 
 INLINE int can_join(View view, i64 channels) {
-  return is_dense(view, channels) || !view.pitch;
+  return is_dense(view, channels) || !view.pixel_stride;
 }
 
 // Return a view from pixel `first` on, in which LANES pixels count as one. A repeated pixel is copied to `spare`.
 static View joined(View view, i64 image, i64 first, i64 channels, float *spare) {
   if (!view.data) return view;
   float *start = pixel_at(view, image, first);
-  if (view.pitch) return (View){start, 0, view.pitch * LANES};
+  if (view.pixel_stride) return (View){start, 0, view.pixel_stride * LANES};
   vec pixel = load_first(start, channels);
   for (i64 i = 0; i < LANES; i++) store(spare + i * channels, pixel);
   return (View){spare, 0, 0};

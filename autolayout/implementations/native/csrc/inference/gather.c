@@ -2,7 +2,7 @@
 //
 // out[z][y][x][c] = in[offsets of z + y + x + c], or `fill` where one of the first three is negative.
 // Contract: `offsets` lists those of the depth, the height, the width and then the channels, in floats. `channel_step`
-// is their spacing if the channels' are evenly spaced from zero, or else 0. Only the `image` stride of `in` is used.
+// is their spacing if the channels' are evenly spaced from zero, or else 0. Only the image stride of `in` is used.
 #include "call.h"
 
 typedef struct {
@@ -12,10 +12,11 @@ typedef struct {
   double fill;
 } Gather;
 
-INLINE void copy_row(const i64 channels, const i64 step, const Gather *g, const float *in, float *out, i64 pitch) {
+INLINE void copy_row(const i64 channels, const i64 step, const Gather *g, const float *in, float *out,
+                     i64 pixel_stride) {
   const i64 *columns = g->offsets + g->out.depth + g->out.height, *by_channel = columns + g->out.width;
   const float fill = (float)g->fill;
-  for (i64 x = 0, width = g->out.width; x < width; x++, out += pitch) {
+  for (i64 x = 0, width = g->out.width; x < width; x++, out += pixel_stride) {
     if (!in || columns[x] < 0) {
       for (i64 c = 0; c < channels; c++) out[c] = fill;
       continue;
@@ -43,11 +44,11 @@ static void gather_row(const void *context, i64 task, i64 worker) {
   const float *in = z < 0 || y < 0 ? NULL : pixel_at(call->in, image, 0) + z + y;
   float *out = pixel_at(call->out, image, row * g->out.width);
   if (g->channels == 3) {  // colour images, for which the loop over channels would cost more than the copy
-    copy_row(3, g->channel_step, g, in, out, call->out.pitch);
+    copy_row(3, g->channel_step, g, in, out, call->out.pixel_stride);
   } else if (g->channels == 1) {
-    copy_row(1, 1, g, in, out, call->out.pitch);
+    copy_row(1, 1, g, in, out, call->out.pixel_stride);
   } else {
-    copy_row(g->channels, g->channel_step, g, in, out, call->out.pitch);
+    copy_row(g->channels, g->channel_step, g, in, out, call->out.pixel_stride);
   }
 }
 

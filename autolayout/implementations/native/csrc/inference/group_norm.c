@@ -13,18 +13,18 @@ typedef struct {
   const float *gain, *offset;
 } GroupNorm;
 
-INLINE void moments_of(i64 lanes, const float *in, i64 pitch, i64 count, float *mean, float *deviation) {
+INLINE void moments_of(i64 lanes, const float *in, i64 pixel_stride, i64 count, float *mean, float *deviation) {
   // Sums of the distances from the first pixel, which is near the mean on the scale of the spread.
   vec origin = load_first(in, lanes), sums[4] = {0}, squares[4] = {0};
   i64 pixel = 0;
   for (; pixel + 4 <= count; pixel += 4) {
     UNROLL for (int i = 0; i < 4; i++) {
-      vec x = load_first(in + (pixel + i) * pitch, lanes) - origin;
+      vec x = load_first(in + (pixel + i) * pixel_stride, lanes) - origin;
       sums[i] += x, squares[i] += x * x;
     }
   }
   for (; pixel < count; pixel++) {
-    vec x = load_first(in + pixel * pitch, lanes) - origin;
+    vec x = load_first(in + pixel * pixel_stride, lanes) - origin;
     sums[0] += x, squares[0] += x * x;
   }
   vec sum = (sums[0] + sums[1]) + (sums[2] + sums[3]), shift = sum / (float)count;
@@ -41,12 +41,12 @@ static void measure_chunk(const void *context, i64 task, i64 worker) {
   const float *in = pixel_at(call->in, image, chunk * g->chunk);
   float *mean = pixel_at(call->out, image, chunk), *deviation = mean + g->channels;
   if (g->channels < LANES) {
-    moments_of(g->channels, in, call->in.pitch, count, mean, deviation);
+    moments_of(g->channels, in, call->in.pixel_stride, count, mean, deviation);
     return;
   }
   for (i64 v = 0; v * LANES < g->channels; v++) {
     i64 c = vector_start(v, g->channels);
-    moments_of(LANES, in + c, call->in.pitch, count, mean + c, deviation + c);
+    moments_of(LANES, in + c, call->in.pixel_stride, count, mean + c, deviation + c);
   }
 }
 

@@ -12,17 +12,17 @@ enum { AVERAGE, MAXIMUM, LENGTH };
 typedef struct {
   i64 begin, end;
   i64 divisor;  // this axis's factor of what an average divides by
-} Window;
+} Interval;
 
 typedef struct {
   Extent in, out;
   i64 channels, reduction;
-  i64 parts;              // a task takes one row of outputs, and one of `parts` shares of the channels
-  const Window *windows;  // those of the depth, then the height, then the width
+  i64 parts;                // a task takes one row of outputs, and one of `parts` shares of the channels
+  const Interval *windows;  // those of the depth, then the height, then the width
 } Pool;
 
-INLINE void pool_vectors(const int reduction, i64 lanes, const Pool *p, const float *in, i64 pitch, Window z, Window y,
-                         Window x, i64 first, float *out) {
+INLINE void pool_vectors(const int reduction, i64 lanes, const Pool *p, const float *in, i64 pixel_stride, Interval z,
+                         Interval y, Interval x, i64 first, float *out) {
   i64 c[GROUP];
   vec total[GROUP];
   mask nan[GROUP];
@@ -33,11 +33,11 @@ INLINE void pool_vectors(const int reduction, i64 lanes, const Pool *p, const fl
   }
   for (i64 k = z.begin; k < z.end; k++) {
     for (i64 i = y.begin; i < y.end; i++) {
-      const float *row = in + (k * p->in.height + i) * p->in.width * pitch;
+      const float *row = in + (k * p->in.height + i) * p->in.width * pixel_stride;
       if (reduction == MAXIMUM) {
         for (i64 j = x.begin; j < x.end; j++) {
           UNROLL for (int v = 0; v < GROUP; v++) {
-            vec value = in_register(load_first(row + j * pitch + c[v], lanes));
+            vec value = in_register(load_first(row + j * pixel_stride + c[v], lanes));
             total[v] = at_least(value, total[v]);
             nan[v] |= value != value;
           }
@@ -48,7 +48,7 @@ INLINE void pool_vectors(const int reduction, i64 lanes, const Pool *p, const fl
         vec sums[GROUP] = {0};
         for (i64 j = start, end = smaller(x.end, start + LONGEST); j < end; j++) {
           UNROLL for (int v = 0; v < GROUP; v++) {
-            vec value = load_first(row + j * pitch + c[v], lanes);
+            vec value = load_first(row + j * pixel_stride + c[v], lanes);
             sums[v] += reduction == LENGTH ? value * value : value;
           }
         }
@@ -74,13 +74,13 @@ static void pool_row(const void *context, i64 task, i64 worker) {
   // The last share takes what is left over too, because the last vector may overlap the one before it.
   i64 begin = groups * part / p->parts * GROUP,
       end = part + 1 < p->parts ? groups * (part + 1) / p->parts * GROUP : vectors;
-  Window z = p->windows[row / p->out.height], y = p->windows[p->out.depth + row % p->out.height];
+  Interval z = p->windows[row / p->out.height], y = p->windows[p->out.depth + row % p->out.height];
   const float *in = pixel_at(call->in, image, 0);
   for (i64 column = 0; column < p->out.width; column++) {
-    Window x = p->windows[p->out.depth + p->out.height + column];
+    Interval x = p->windows[p->out.depth + p->out.height + column];
     float *out = pixel_at(call->out, image, row * p->out.width + column);
     for (i64 first = begin; first < end; first += GROUP) {
-#define POOL_LANES(reduction, lanes) pool_vectors(reduction, lanes, p, in, call->in.pitch, z, y, x, first, out)
+#define POOL_LANES(reduction, lanes) pool_vectors(reduction, lanes, p, in, call->in.pixel_stride, z, y, x, first, out)
 #define POOL(reduction) (p->channels < LANES ? POOL_LANES(reduction, p->channels) : POOL_LANES(reduction, LANES))
       switch (p->reduction) {
         case AVERAGE: POOL(AVERAGE); break;

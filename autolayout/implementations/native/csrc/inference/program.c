@@ -15,8 +15,8 @@ EXPORT uint32_t al_source_checksum(void) { return SOURCE_CHECKSUM; }
 enum { ABSOLUTE, ARENA };  // the first two bases; the call's own tensors follow
 
 typedef struct {
-  i64 base, offset;  // an index into the bases, and bytes from there
-  i64 image, pitch;  // floats
+  i64 base, offset;                // an index into the bases, and bytes from there
+  i64 image_stride, pixel_stride;  // floats
 } Place;
 
 typedef struct {
@@ -39,17 +39,17 @@ typedef struct {
   i64 first_image;
   int slot_by_worker;
   i64 *not_finite;
-} Run;
+} Execution;
 
 static const Step *after(const Step *step) { return (const Step *)((const char *)step + step->bytes); }
 
-static View view_of(const Run *run, const Place *place, i64 image, i64 slot) {
+static View view_of(const Execution *run, const Place *place, i64 image, i64 slot) {
   i64 index = place->base == ARENA ? slot : image;
-  uintptr_t address = run->bases[place->base] + (uintptr_t)(place->offset + 4 * index * place->image);
-  return (View){(float *)address, place->image, place->pitch};
+  uintptr_t address = run->bases[place->base] + (uintptr_t)(place->offset + 4 * index * place->image_stride);
+  return (View){(float *)address, place->image_stride, place->pixel_stride};
 }
 
-static void run_step(const Run *run, const Step *step, i64 image, i64 images, i64 slot, i64 worker, i64 threads) {
+static void run_step(const Execution *run, const Step *step, i64 image, i64 images, i64 slot, i64 worker, i64 threads) {
   const Program *program = run->program;
   float *scratch = (float *)run->bases[ARENA] + program->scratch_offset + worker * program->scratch_size;
   Call call = {
@@ -67,7 +67,7 @@ static void run_step(const Run *run, const Step *step, i64 image, i64 images, i6
 }
 
 static void run_image(const void *context, i64 index, i64 worker) {
-  const Run *run = context;
+  const Execution *run = context;
   for (const Step *step = run->begin; step != run->end; step = after(step)) {
     run_step(run, step, run->first_image + index, 1, run->slot_by_worker ? worker : index, worker, 1);
   }
@@ -82,7 +82,7 @@ static const Step *next_shared(const Step *step, const Step *end) {
 EXPORT i64 al_run(const Program *program, const uintptr_t *bases) {
   const Step *begin = (const Step *)(program + 1), *end = (const Step *)((const char *)begin + program->bytes);
   i64 not_finite = 0;
-  Run run = {program, bases, begin, end, 0, next_shared(begin, end) == end, &not_finite};
+  Execution run = {program, bases, begin, end, 0, next_shared(begin, end) == end, &not_finite};
   if (run.slot_by_worker) {
     parallel(program->threads, program->images, run_image, &run);
     return not_finite;

@@ -16,17 +16,17 @@ typedef struct {
 } Resize;
 
 INLINE vec resize_row(const int count, const i64 lanes, const Resize *r, const float *const rows[4],
-                      const float shares[4], i64 pitch, float *out, i64 out_pitch) {
+                      const float shares[4], i64 pixel_stride, float *out, i64 out_stride) {
   const Blend *x = r->blends + r->out.depth + r->out.height;
   vec check = splat(0.0f);
-  for (i64 column = 0; column < r->out.width; column++, x++, out += out_pitch) {
+  for (i64 column = 0; column < r->out.width; column++, x++, out += out_stride) {
     vec high = splat((float)x->weight), low = 1.0f - high, total = splat(0.0f);
     for (i64 v = 0; v * LANES < r->channels; v++) {
       i64 c = vector_start(v, r->channels);
       vec sum = splat(0.0f);
       UNROLL for (int i = 0; i < count; i++) {
-        vec left = load_first(rows[i] + x->low * pitch + c, lanes),
-            right = load_first(rows[i] + x->high * pitch + c, lanes);
+        vec left = load_first(rows[i] + x->low * pixel_stride + c, lanes),
+            right = load_first(rows[i] + x->high * pixel_stride + c, lanes);
         sum += shares[i] * (low * left + high * right);
       }
       store_first(out + c, sum, lanes);
@@ -53,11 +53,12 @@ static void resize(const void *context, i64 task, i64 worker) {
   float *out = pixel_at(call->out, image, row * r->out.width);
   vec check;
   if (r->channels < LANES) {
-    check = resize_row(z.weight == 0 ? 2 : 4, r->channels, r, rows, shares, call->in.pitch, out, call->out.pitch);
+    check = resize_row(z.weight == 0 ? 2 : 4, r->channels, r, rows, shares, call->in.pixel_stride, out,
+                       call->out.pixel_stride);
   } else if (z.weight == 0) {
-    check = resize_row(2, LANES, r, rows, shares, call->in.pitch, out, call->out.pitch);
+    check = resize_row(2, LANES, r, rows, shares, call->in.pixel_stride, out, call->out.pixel_stride);
   } else {
-    check = resize_row(4, LANES, r, rows, shares, call->in.pitch, out, call->out.pitch);
+    check = resize_row(4, LANES, r, rows, shares, call->in.pixel_stride, out, call->out.pixel_stride);
   }
   if (sum_lanes(check) != 0.0f) __atomic_store_n(call->not_finite, 1, __ATOMIC_RELAXED);
 }

@@ -5,8 +5,8 @@
 // out = activation(convolution(in) + bias + second).
 // Contract: a group has at least LANES input and output channels, `block` <= MOST_TILES, and the scratch memory is as
 // convolution.py computes it. A NaN or an infinity would spread over its whole tile, so meeting one sets `not_finite`.
-#include "call.h"
 #include "../common/product.h"
+#include "call.h"
 
 #define MOST_TILES 96
 #define GAP 16  // floats between planes, so that they do not fall into the same cache sets
@@ -100,8 +100,9 @@ INLINE vec write_tile(const int side, const Call *call, const Winograd *w, Tile 
                       i64 begin, i64 end) {
   const int span = side + 2, kind = (int)w->activation.kind;
   i64 height = smaller(side, w->out.height - tile.y), width = smaller(side, w->out.width - tile.x);
-  i64 pixel = (tile.z * w->out.height + tile.y) * w->out.width + tile.x, pitch = call->out.pitch;
-  i64 row = w->out.width * pitch, residual_pitch = call->second.pitch, residual_row = w->out.width * residual_pitch;
+  i64 pixel = (tile.z * w->out.height + tile.y) * w->out.width + tile.x, pixel_stride = call->out.pixel_stride;
+  i64 row = w->out.width * pixel_stride, residual_stride = call->second.pixel_stride,
+      residual_row = w->out.width * residual_stride;
   float *out = pixel_at(call->out, tile.image, pixel);
   const float *residual = call->second.data ? pixel_at(call->second, tile.image, pixel) : NULL;
   vec check = splat(0.0f), low = splat((float)w->activation.a), high = splat((float)w->activation.b);
@@ -119,15 +120,15 @@ INLINE vec write_tile(const int side, const Call *call, const Winograd *w, Tile 
       UNROLL for (int j = 0; j < side; j++) {
         if (j >= width) break;
         vec value = y[j] + bias;
-        if (residual) value += load(residual + i * residual_row + j * residual_pitch + c);
+        if (residual) value += load(residual + i * residual_row + j * residual_stride + c);
         if (kind == CLAMP) value = activate(CLAMP, value, low, high);
-        store(out + i * row + j * pitch + c, value);
+        store(out + i * row + j * pixel_stride + c, value);
       }
     }
   }
   if (kind > CLAMP) {
     float *rows[16];
-    for (i64 i = 0; i < height * width; i++) rows[i] = out + i / width * row + i % width * pitch;
+    for (i64 i = 0; i < height * width; i++) rows[i] = out + i / width * row + i % width * pixel_stride;
     activate_rows(&w->activation, rows, height * width, begin * LANES,
                   smaller(end * LANES, w->outputs) - begin * LANES);
   }
@@ -212,9 +213,9 @@ typedef struct {
   float *transformed;
   const float *packed;
   i64 side, kernel_depth, groups, inputs, outputs;
-} Weights;
+} WinogradWeights;
 
-INLINE void transform_panel(const int side, const Weights *w, const float *from, float *to, i64 width) {
+INLINE void transform_panel(const int side, const WinogradWeights *w, const float *from, float *to, i64 width) {
   i64 tap = w->inputs * width * LANES, plane = w->kernel_depth * tap;
   for (i64 k = 0; k < w->kernel_depth; k++) {
     for (i64 at = 0; at < tap; at += LANES) {
@@ -234,7 +235,7 @@ INLINE void transform_panel(const int side, const Weights *w, const float *from,
 
 static void transform_unit(const void *arguments, i64 task, i64 worker) {
   (void)worker;
-  const Weights *w = arguments;
+  const WinogradWeights *w = arguments;
   i64 vectors = divide_up(w->outputs, LANES), size = w->kernel_depth * w->inputs * LANES;
   i64 group = task / units_in(vectors), unit = task % units_in(vectors);
   for (i64 v = unit_start(unit, vectors); v < unit_start(unit + 1, vectors); v += panel_width(vectors - v)) {
@@ -247,6 +248,6 @@ static void transform_unit(const void *arguments, i64 task, i64 worker) {
   }
 }
 
-EXPORT void al_winograd_weights(const Weights *w, i64 threads) {
+EXPORT void al_winograd_weights(const WinogradWeights *w, i64 threads) {
   parallel(threads, w->groups * units_in(divide_up(w->outputs, LANES)), transform_unit, w);
 }

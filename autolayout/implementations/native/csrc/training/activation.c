@@ -1,6 +1,6 @@
 // An activation by itself, forward and backward, and the gradient of the bias that came before it.
 //
-// Contract: every image has `rows` rows of `channels` floats, and neither is zero. `grad` has `grad_pitch` floats from
+// Contract: every image has `rows` rows of `channels` floats, and neither is zero. `grad` has `grad_stride` floats from
 // one row to the next, and the others are dense. Without `grad`, result = activation(x). With it, result = grad *
 // activation'(x), and `sums`, unless null, gets that product's sum over the rows. IDENTITY then needs no x or result.
 // There are no `sums` without `grad`.
@@ -11,7 +11,7 @@ typedef struct {
   i64 rows, channels;
   Activation activation;
   const float *x, *grad;
-  i64 grad_pitch;
+  i64 grad_stride;
   float *result, *sums;
 } Activate;
 
@@ -20,7 +20,7 @@ typedef struct {
   i64 tasks, padded;
   double *sums;   // [task][padded]
   float *strips;  // [task][padded]
-} Job;
+} ActivateJob;
 
 INLINE void forward_vector(int kind, const float *x, float *y, vec a, vec b, i64 at, i64 count) {
   store_first(y + at, activate(kind, load_first(x + at, count), a, b), count);
@@ -28,7 +28,7 @@ INLINE void forward_vector(int kind, const float *x, float *y, vec a, vec b, i64
 
 static void forward(const void *arguments, i64 task, i64 worker) {
   (void)worker;
-  const Job *job = arguments;
+  const ActivateJob *job = arguments;
   const Activate call = *job->call;
   i64 first = share_start(call.rows, job->tasks, task) * call.channels;
   i64 length = share_start(call.rows, job->tasks, task + 1) * call.channels - first;
@@ -38,7 +38,7 @@ static void forward(const void *arguments, i64 task, i64 worker) {
 }
 
 INLINE void backward_vector(const Activate *call, int kind, float *strip, i64 row, i64 c, i64 count) {
-  vec dz = load_first(call->grad + row * call->grad_pitch + c, count);
+  vec dz = load_first(call->grad + row * call->grad_stride + c, count);
   if (kind != IDENTITY) {
     vec x = load_first(call->x + row * call->channels + c, count);
     dz = activation_gradient(kind, x, dz, splat((float)call->activation.a), splat((float)call->activation.b));
@@ -49,7 +49,7 @@ INLINE void backward_vector(const Activate *call, int kind, float *strip, i64 ro
 
 static void backward(const void *arguments, i64 task, i64 worker) {
   (void)worker;
-  const Job *job = arguments;
+  const ActivateJob *job = arguments;
   const Activate call = *job->call;
   float *strip = call.sums ? job->strips + task * job->padded : NULL;
   if (strip) {
@@ -70,7 +70,8 @@ EXPORT void al_train_activation(const Activate *call, Workspace *workspace) {
   i64 tasks = smaller(call->rows, task_count(call->rows * call->channels, workspace->threads));
   i64 padded = call->sums ? round_up(call->channels, 16) : 0;
   if (!reserve(workspace, tasks * 3 * padded)) return;
-  Job job = {call, tasks, padded, (double *)workspace->memory, padded ? workspace->memory + tasks * 2 * padded : NULL};
+  ActivateJob job = {call, tasks, padded, (double *)workspace->memory,
+                     padded ? workspace->memory + tasks * 2 * padded : NULL};
   parallel(workspace->threads, tasks, call->grad ? backward : forward, &job);
   for (i64 c = 0; call->sums && c < call->channels; c++) {
     double sum = 0;

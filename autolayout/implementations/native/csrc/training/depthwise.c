@@ -1,9 +1,9 @@
 // A depthwise convolution, forward and backward. One backward pass finds the gradients of both the input and the
 // weight.
 //
-// Contract: see training/window.h for the limits on the window; no size is zero. x has the window's input extent, and grad
-// its output extent, each with its own pitch from one pixel to the next. Results are dense. The weight and its gradient
-// are [channels][taps]. Without `grad`, result = convolution(x) + bias. With it, result is the input's gradient, and
+// Contract: see training/window.h for the limits on the window; no size is zero. x has the window's input extent, and
+// grad its output extent, each with its own pixel stride. Results are dense. The weight and its gradient are
+// [channels][taps]. Without `grad`, result = convolution(x) + bias. With it, result is the input's gradient, and
 // dweight, unless null, the weight's.
 #include "window.h"
 
@@ -11,33 +11,33 @@ typedef struct {
   Window window;
   i64 channels;
   const float *x;
-  i64 x_pitch;
+  i64 x_stride;
   const float *weight, *bias, *grad;
-  i64 grad_pitch;
+  i64 grad_stride;
   float *result, *dweight;
-} Depthwise;
+} TrainDepthwise;
 
 typedef struct {
-  Depthwise call;
+  TrainDepthwise call;
   i64 tasks, padded;
   float *weight;  // [taps][padded]
   float *sums;    // [task][2][taps][padded]: the weight's gradient over the latest rows, and over all before them
-} Job;
+} DepthwiseJob;
 
 #define PIXELS 5  // in a tile of a long run, which has VECTORS vectors of channels. A short run's has one pixel.
 #define VECTORS 2
 #define ROWS_SUMMED 16
 
-INLINE void forward_tile(const Job *job, const Run *run, i64 at, int pixels, int vectors, i64 c, i64 count) {
-  const Depthwise *call = &job->call;
-  i64 step = run->source_step * call->x_pitch;
+INLINE void forward_tile(const DepthwiseJob *job, const Run *run, i64 at, int pixels, int vectors, i64 c, i64 count) {
+  const TrainDepthwise *call = &job->call;
+  i64 step = run->source_step * call->x_stride;
   vec sums[PIXELS][2 * VECTORS];
   UNROLL for (int v = 0; v < vectors; v++) {
     vec bias = load_or(call->bias, c + v * LANES, count, 0.0f);
     UNROLL for (int p = 0; p < pixels; p++) sums[p][v] = bias;
   }
   for (i64 t = 0; t < run->count; t++) {
-    const float *x = call->x + run->sources[t] * call->x_pitch + at * step + c;
+    const float *x = call->x + run->sources[t] * call->x_stride + at * step + c;
     const float *weight = job->weight + run->taps[t] * job->padded + c;
     UNROLL for (int v = 0; v < vectors; v++) {
       vec w = load(weight + v * LANES);
@@ -48,31 +48,31 @@ INLINE void forward_tile(const Job *job, const Run *run, i64 at, int pixels, int
   i64 channels = call->channels, next_source = run->count ? run->sources[run->count - 1] + call->window.width.input : 0;
   UNROLL for (int p = 0; p < pixels; p++) {
     // The processor does not foresee this order, so fetch what the next row will be the first to touch.
-    fetch(call->x, next_source * call->x_pitch + (at + p) * step + c);
+    fetch(call->x, next_source * call->x_stride + (at + p) * step + c);
     fetch(y, (call->window.width.output + p) * channels);
     UNROLL for (int v = 0; v < vectors; v++) store_first(y + p * channels + v * LANES, sums[p][v], count);
   }
 }
 
-INLINE void backward_tile(const Job *job, const Run *run, i64 at, int pixels, int vectors, i64 c, i64 count) {
-  const Depthwise *call = &job->call;
-  i64 pixel = run->pixel + at * run->step, pitch = call->grad_pitch, padded = job->padded, taps = run->count;
-  const float *first_grad = call->grad + at * pitch + c, *weights = job->weight + c;
+INLINE void backward_tile(const DepthwiseJob *job, const Run *run, i64 at, int pixels, int vectors, i64 c, i64 count) {
+  const TrainDepthwise *call = &job->call;
+  i64 pixel = run->pixel + at * run->step, pixel_stride = call->grad_stride, padded = job->padded, taps = run->count;
+  const float *first_grad = call->grad + at * pixel_stride + c, *weights = job->weight + c;
   float *dweights = job->sums + c;
   vec x[PIXELS][2 * VECTORS], sums[PIXELS][2 * VECTORS];
   UNROLL for (int p = 0; p < pixels; p++) {
     UNROLL for (int v = 0; v < vectors; v++) {
-      x[p][v] = load_first(call->x + (pixel + p * run->step) * call->x_pitch + c + v * LANES, count);
+      x[p][v] = load_first(call->x + (pixel + p * run->step) * call->x_stride + c + v * LANES, count);
       sums[p][v] = splat(0.0f);
     }
   }
   for (i64 t = 0; t < taps; t++) {
-    const float *grad = first_grad + run->sources[t] * pitch;
+    const float *grad = first_grad + run->sources[t] * pixel_stride;
     i64 tap = run->taps[t] * padded;
     UNROLL for (int v = 0; v < vectors; v++) {
       vec w = load(weights + tap + v * LANES), dw = load(dweights + tap + v * LANES);
       UNROLL for (int p = 0; p < pixels; p++) {
-        vec g = in_register(load_first(grad + p * pitch + v * LANES, count));
+        vec g = in_register(load_first(grad + p * pixel_stride + v * LANES, count));
         sums[p][v] += g * w;
         dw += g * x[p][v];
       }
@@ -82,8 +82,8 @@ INLINE void backward_tile(const Job *job, const Run *run, i64 at, int pixels, in
   float *dx = call->result + pixel * call->channels + c;
   i64 step = run->step * call->channels, next_source = taps ? run->sources[0] + call->window.width.output : 0;
   UNROLL for (int p = 0; p < pixels; p++) {
-    fetch(first_grad, (next_source + p) * pitch);
-    fetch(call->x, (pixel + p * run->step + call->window.width.input) * call->x_pitch + c);
+    fetch(first_grad, (next_source + p) * pixel_stride);
+    fetch(call->x, (pixel + p * run->step + call->window.width.input) * call->x_stride + c);
     fetch(dx, call->window.width.input * call->channels + p * step);
     UNROLL for (int v = 0; v < vectors; v++) store_first(dx + p * step + v * LANES, sums[p][v], count);
   }
@@ -110,18 +110,18 @@ INLINE void backward_tile(const Job *job, const Run *run, i64 at, int pixels, in
   } while (0)
 
 static void forward_run(const void *context, const Run *run) {
-  const Job own = *(const Job *)context, *job = &own;
+  const DepthwiseJob own = *(const DepthwiseJob *)context, *job = &own;
   WHOLE_RUN(forward_tile, PIXELS);
 }
 
 static void backward_run(const void *context, const Run *run) {
-  const Job own = *(const Job *)context, *job = &own;
+  const DepthwiseJob own = *(const DepthwiseJob *)context, *job = &own;
   WHOLE_RUN(backward_tile, 3);
 }
 
 static void forward(const void *arguments, i64 task, i64 worker) {
   (void)worker;
-  const Job *job = arguments;
+  const DepthwiseJob *job = arguments;
   i64 rows = output_rows(&job->call.window);
   walk_rows(&job->call.window, 0, share_start(rows, job->tasks, task), share_start(rows, job->tasks, task + 1),
             forward_run, job);
@@ -129,7 +129,7 @@ static void forward(const void *arguments, i64 task, i64 worker) {
 
 static void backward(const void *arguments, i64 task, i64 worker) {
   (void)worker;
-  Job own = *(const Job *)arguments;
+  DepthwiseJob own = *(const DepthwiseJob *)arguments;
   const Window *window = &own.call.window;
   i64 size = taps_of(window) * own.padded, end = share_start(input_rows(window), own.tasks, task + 1);
   own.sums += task * 2 * size;
@@ -143,14 +143,14 @@ static void backward(const void *arguments, i64 task, i64 worker) {
   }
 }
 
-EXPORT void al_train_depthwise(const Depthwise *call, Workspace *workspace) {
+EXPORT void al_train_depthwise(const TrainDepthwise *call, Workspace *workspace) {
   const Window *window = &call->window;
   i64 taps = taps_of(window), channels = call->channels, padded = round_up(channels, 32) + 16, size = taps * padded;
   i64 rows = call->grad ? input_rows(window) : output_rows(window);
   i64 work = output_rows(window) * window->width.output * channels * taps / 4;
   i64 tasks = smaller(rows, smaller(task_count(work, workspace->threads), call->grad ? workspace->threads : rows));
   if (!reserve(workspace, size * (call->grad ? 1 + 2 * tasks : 1))) return;
-  Job job = {*call, tasks, padded, workspace->memory, workspace->memory + size};
+  DepthwiseJob job = {*call, tasks, padded, workspace->memory, workspace->memory + size};
   for (i64 tap = 0; tap < taps; tap++) {
     store(job.weight + tap * padded + channels / LANES * LANES, splat(0.0f));
     for (i64 c = 0; c < channels; c++) job.weight[tap * padded + c] = call->weight[c * taps + tap];

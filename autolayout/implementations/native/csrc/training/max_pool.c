@@ -1,28 +1,29 @@
 // Max pooling, forward and backward. As in torch, the first of equal values wins, and the last NaN beats them all.
 //
 // Contract: see training/window.h for the limits on the window; no size is zero, and every output has a tap inside the
-// input. `source` has `pitch` floats from one pixel to the next. `winners` and `result` are dense. Forward, source is
-// the input, and `winners` gets each output's tap. Backward, source is the output's gradient, and result the input's.
+// input. `source` has `pixel_stride` floats from one pixel to the next. `winners` and `result` are dense. Forward,
+// source is the input, and `winners` gets each output's tap. Backward, source is the output's gradient, and result the
+// input's.
 #include "window.h"
 
 typedef struct {
   Window window;
   i64 channels, backward;
   const float *source;
-  i64 pitch;
+  i64 pixel_stride;
   float *winners, *result;
 } MaxPool;
 
 typedef struct {
   MaxPool call;
   i64 rows, tasks;
-} Job;
+} MaxPoolJob;
 
 INLINE void forward_vector(const MaxPool *call, const Run *run, i64 at, i64 c, i64 count) {
-  const float *x = call->source + at * run->source_step * call->pitch + c;
+  const float *x = call->source + at * run->source_step * call->pixel_stride + c;
   vec best = splat(-__builtin_inff()), winner = splat((float)run->taps[0]);
   for (i64 t = 0; t < run->count; t++) {
-    vec value = load_first(x + run->sources[t] * call->pitch, count);
+    vec value = load_first(x + run->sources[t] * call->pixel_stride, count);
     mask wins = (value > best) | (value != value);
     best = choose(wins, value, best);
     winner = choose(wins, splat((float)run->taps[t]), winner);
@@ -37,7 +38,7 @@ INLINE void backward_vector(const MaxPool *call, const Run *run, i64 at, i64 c, 
   for (i64 t = 0; t < run->count; t++) {
     i64 source = run->sources[t] + at;
     mask won = load_first(call->winners + source * call->channels + c, count) == (float)run->taps[t];
-    sum += (vec)(won & (mask)load_first(call->source + source * call->pitch + c, count));
+    sum += (vec)(won & (mask)load_first(call->source + source * call->pixel_stride + c, count));
   }
   store_first(call->result + (run->pixel + at * run->step) * call->channels + c, sum, count);
 }
@@ -54,7 +55,7 @@ static void backward_run(const void *context, const Run *run) {
 
 static void pool_rows(const void *arguments, i64 task, i64 worker) {
   (void)worker;
-  const Job *job = arguments;
+  const MaxPoolJob *job = arguments;
   int backward = job->call.backward != 0;
   walk_rows(&job->call.window, backward, share_start(job->rows, job->tasks, task),
             share_start(job->rows, job->tasks, task + 1), backward ? backward_run : forward_run, &job->call);
@@ -63,7 +64,7 @@ static void pool_rows(const void *arguments, i64 task, i64 worker) {
 EXPORT void al_train_max_pool(const MaxPool *call, Workspace *workspace) {
   const Window *window = &call->window;
   i64 tasks = task_count(input_rows(window) * window->width.input * call->channels, workspace->threads);
-  Job job = {*call, call->backward ? input_rows(window) : output_rows(window), tasks};
+  MaxPoolJob job = {*call, call->backward ? input_rows(window) : output_rows(window), tasks};
   reserve(workspace, 0);
   parallel(workspace->threads, tasks, pool_rows, &job);
 }

@@ -1,8 +1,8 @@
 // The forward pass of a norm: y = activation((x - mean) / deviation * weight + bias + residual).
 //
-// Contract: see training/norm.h for the shapes. No size is zero, and group_size divides channels. It fills `statistics`.
-// Running statistics, where given, have one float for each channel; there is then one sample, group_size is 1, and
-// unless they are frozen there are at least two pixels. The variance is accurate however large the mean is.
+// Contract: see training/norm.h for the shapes. No size is zero, and group_size divides channels. It fills
+// `statistics`. Running statistics, where given, have one float for each channel; there is then one sample, group_size
+// is 1, and unless they are frozen there are at least two pixels. The variance is accurate however large the mean is.
 #include "norm.h"
 
 #include <math.h>
@@ -10,7 +10,7 @@
 typedef struct {
   Norm norm;
   const float *residual;  // or null
-  i64 residual_pitch;
+  i64 residual_stride;
   float *running_mean, *running_var;  // or null
   float *y;
 } NormForward;
@@ -20,7 +20,7 @@ typedef struct {
   i64 parts, padded;
   double *sums;    // [task][2][padded]: of x, and of its square
   float *scratch;  // [worker][COLUMN_FLOATS * padded]
-} Job;
+} NormForwardJob;
 
 // Float sums are taken about the strip's first row, where they lose nothing to a large mean.
 INLINE void sum_vector(const float *x, const float *first, float *strip, i64 padded, i64 c, i64 count) {
@@ -39,7 +39,7 @@ INLINE void end_shifted_strip(const float *first, i64 rows, float *strip, double
 }
 
 static void sum_rows(const void *arguments, i64 task, i64 worker) {
-  const Job *job = arguments;
+  const NormForwardJob *job = arguments;
   const Norm norm = job->call->norm;
   i64 padded = job->padded, end = first_row(&norm, job->parts, task + 1);
   double *sums = job->sums + task * 2 * padded;
@@ -47,17 +47,17 @@ static void sum_rows(const void *arguments, i64 task, i64 worker) {
   memset(sums, 0, sizeof(double) * 2 * (size_t)padded);
   memset(strip, 0, sizeof(float) * 2 * (size_t)padded);
   for (i64 row = first_row(&norm, job->parts, task); row < end; row += STRIP) {
-    const float *first = norm.x + row * norm.x_pitch;
+    const float *first = norm.x + row * norm.x_stride;
     i64 rows = smaller(STRIP, end - row);
     for (i64 r = 1; r < rows; r++)
-      EACH_VECTOR(norm.channels, sum_vector, first + r * norm.x_pitch, first, strip, padded);
+      EACH_VECTOR(norm.channels, sum_vector, first + r * norm.x_stride, first, strip, padded);
     EACH_VECTOR(norm.channels, end_shifted_strip, first, rows, strip, sums, padded);
   }
 }
 
 static void find_statistics(const void *arguments, i64 sample, i64 worker) {
   (void)worker;
-  const Job *job = arguments;
+  const NormForwardJob *job = arguments;
   const NormForward *call = job->call;
   const Norm *norm = &call->norm;
   float *means = norm->statistics + sample * norm->channels, *inverses = means + norm->samples * norm->channels;
@@ -93,14 +93,14 @@ static void find_statistics(const void *arguments, i64 sample, i64 worker) {
 INLINE void apply_vector(const NormForward *call, int kind, const Column *columns, i64 row, i64 c, i64 count) {
   const Norm *norm = &call->norm;
   const Column *column = column_at(columns, c);
-  vec z = normalized(column, load_first(norm->x + row * norm->x_pitch + c, count) - column->mean);
-  if (call->residual) z += load_first(call->residual + row * call->residual_pitch + c, count);
+  vec z = normalized(column, load_first(norm->x + row * norm->x_stride + c, count) - column->mean);
+  if (call->residual) z += load_first(call->residual + row * call->residual_stride + c, count);
   store_first(call->y + row * norm->channels + c, activate(kind, z, column->a, splat((float)norm->activation.b)),
               count);
 }
 
 static void apply_rows(const void *arguments, i64 task, i64 worker) {
-  const Job *job = arguments;
+  const NormForwardJob *job = arguments;
   const NormForward call = *job->call;
   Column *columns = (Column *)(job->scratch + worker * COLUMN_FLOATS * job->padded);
   EACH_VECTOR(call.norm.channels, fill_column, &call.norm, task / job->parts, columns);
@@ -114,7 +114,7 @@ EXPORT void al_train_norm(const NormForward *call, Workspace *workspace) {
   const Norm *norm = &call->norm;
   i64 parts = parts_of(norm, workspace->threads), tasks = norm->samples * parts, padded = round_up(norm->channels, 16);
   if (!reserve(workspace, (tasks * 4 + workspace->threads * COLUMN_FLOATS) * padded)) return;
-  Job job = {call, parts, padded, (double *)workspace->memory, workspace->memory + tasks * 4 * padded};
+  NormForwardJob job = {call, parts, padded, (double *)workspace->memory, workspace->memory + tasks * 4 * padded};
   if (!norm->frozen) parallel(workspace->threads, tasks, sum_rows, &job);
   parallel(workspace->threads, norm->samples, find_statistics, &job);
   parallel(workspace->threads, tasks, apply_rows, &job);

@@ -1,7 +1,8 @@
 // The arguments of BatchNorm, GroupNorm and InstanceNorm with their residual and activation, forward and backward.
 //
-// An image is `samples * pixels` rows of `channels` floats, with `pitch` floats from one row to the next. Results are
-// dense. Each sample has its own statistics for each group of `group_size` channels, so BatchNorm is one sample.
+// An image is `samples * pixels` rows of `channels` floats, with `pixel_stride` floats from one row to the next.
+// Results are dense. Each sample has its own statistics for each group of `group_size` channels, so BatchNorm is one
+// sample.
 #pragma once
 
 #include "common.h"
@@ -13,7 +14,7 @@ typedef struct {
   double eps, momentum;
   Activation activation;
   const float *x;
-  i64 x_pitch;
+  i64 x_stride;
   const float *weight, *bias;  // one for each channel, or null
   const float *slope;          // PReLU's, one for each channel, in place of LEAKY_RELU's own; or null
   float *statistics;           // [2][samples][channels]: the mean, and the inverse of the standard deviation

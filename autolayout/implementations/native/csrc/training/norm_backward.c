@@ -3,14 +3,14 @@
 // The first finds dz, the gradient before the activation, and its sums. The second finds
 //     dx = (dz * weight - mean(dz * weight) - xhat * mean(dz * weight * xhat)) / deviation.
 //
-// Contract: see training/norm.h for the shapes, and `norm` is what the forward pass was given. The activation's input is
-// computed again, unless there was a residual. Then the activation is IDENTITY, or else CLAMP and `y` is given.
+// Contract: see training/norm.h for the shapes, and `norm` is what the forward pass was given. The activation's input
+// is computed again, unless there was a residual. Then the activation is IDENTITY, or else CLAMP and `y` is given.
 #include "norm.h"
 
 typedef struct {
   Norm norm;
   const float *grad;
-  i64 grad_pitch;
+  i64 grad_stride;
   const float *y;  // the forward pass's result, or null
   float *dx;
   float *dz;                        // unused for IDENTITY. It is the residual's gradient, or else the same as dx.
@@ -25,11 +25,11 @@ typedef struct {
   double *sums;    // [task][SUMS][padded]
   float *factors;  // [sample][2][padded]: dx = dz * scale + (x - mean) * the first + the second
   float *scratch;  // [worker][SCRATCH * padded]: the columns, and then a strip's sums
-} Job;
+} NormBackwardJob;
 
 #define SCRATCH (COLUMN_FLOATS + SUMS)
 
-INLINE Column *columns_for(const Job *job, i64 task, i64 worker) {
+INLINE Column *columns_for(const NormBackwardJob *job, i64 task, i64 worker) {
   Column *columns = (Column *)(job->scratch + worker * SCRATCH * job->padded);
   EACH_VECTOR(job->call->norm.channels, fill_column, &job->call->norm, task / job->parts, columns);
   return columns;
@@ -39,8 +39,8 @@ INLINE void sum_vector(const NormBackward *call, int kind, const Column *columns
                        i64 c, i64 count) {
   const Norm *norm = &call->norm;
   const Column *column = column_at(columns, c);
-  vec offset = load_first(norm->x + row * norm->x_pitch + c, count) - column->mean;
-  vec dz = load_first(call->grad + row * call->grad_pitch + c, count);
+  vec offset = load_first(norm->x + row * norm->x_stride + c, count) - column->mean;
+  vec dz = load_first(call->grad + row * call->grad_stride + c, count);
   if (kind != IDENTITY) {
     vec z =
         kind == CLAMP && call->y ? load_first(call->y + row * norm->channels + c, count) : normalized(column, offset);
@@ -53,7 +53,7 @@ INLINE void sum_vector(const NormBackward *call, int kind, const Column *columns
 }
 
 static void sum_rows(const void *arguments, i64 task, i64 worker) {
-  const Job *job = arguments;
+  const NormBackwardJob *job = arguments;
   const NormBackward call = *job->call;
   i64 padded = job->padded, end = first_row(&call.norm, job->parts, task + 1);
   double *sums = job->sums + task * SUMS * padded;
@@ -74,7 +74,7 @@ static void sum_rows(const void *arguments, i64 task, i64 worker) {
 // Add up a sample's sums in its first task's place, and find its factors.
 static void find_factors(const void *arguments, i64 sample, i64 worker) {
   (void)worker;
-  const Job *job = arguments;
+  const NormBackwardJob *job = arguments;
   const Norm *norm = &job->call->norm;
   i64 padded = job->padded;
   double *sums = job->sums + sample * job->parts * SUMS * padded, share = 1 / (double)(norm->pixels * norm->group_size);
@@ -97,7 +97,7 @@ static void find_factors(const void *arguments, i64 sample, i64 worker) {
   }
 }
 
-static void find_parameter_gradients(const Job *job) {
+static void find_parameter_gradients(const NormBackwardJob *job) {
   const NormBackward *call = job->call;
   const Norm *norm = &call->norm;
   for (i64 c = 0; c < norm->channels; c++) {
@@ -118,20 +118,20 @@ INLINE void apply_vector(const NormBackward *call, const Column *columns, const 
                          i64 c, i64 count) {
   const Norm *norm = &call->norm;
   const Column *column = column_at(columns, c);
-  vec dx = load_first(call->grad + row * call->grad_pitch + c, count) * column->scale;
+  vec dx = load_first(call->grad + row * call->grad_stride + c, count) * column->scale;
   if (!norm->frozen) {
-    vec offset = load_first(norm->x + row * norm->x_pitch + c, count) - column->mean;
+    vec offset = load_first(norm->x + row * norm->x_stride + c, count) - column->mean;
     dx += offset * load_first(factors + c, count) + load_first(factors + padded + c, count);
   }
   store_first(call->dx + row * norm->channels + c, dx, count);
 }
 
 static void apply_rows(const void *arguments, i64 task, i64 worker) {
-  const Job *job = arguments;
+  const NormBackwardJob *job = arguments;
   NormBackward call = *job->call;
   if (call.norm.activation.kind != IDENTITY) {
     call.grad = call.dz;
-    call.grad_pitch = call.norm.channels;
+    call.grad_stride = call.norm.channels;
   }
   i64 padded = job->padded, end = first_row(&call.norm, job->parts, task + 1);
   const Column *columns = columns_for(job, task, worker);
@@ -147,7 +147,7 @@ EXPORT void al_train_norm_backward(const NormBackward *call, Workspace *workspac
   i64 sums = tasks * 2 * SUMS * padded, factors = norm->samples * 2 * padded;
   if (!reserve(workspace, sums + factors + workspace->threads * SCRATCH * padded)) return;
   float *memory = workspace->memory;
-  Job job = {call, parts, padded, (double *)memory, memory + sums, memory + sums + factors};
+  NormBackwardJob job = {call, parts, padded, (double *)memory, memory + sums, memory + sums + factors};
   parallel(workspace->threads, tasks, sum_rows, &job);
   parallel(workspace->threads, norm->samples, find_factors, &job);
   find_parameter_gradients(&job);

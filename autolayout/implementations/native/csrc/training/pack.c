@@ -5,18 +5,18 @@
 #include "../common/product.h"
 #include "common.h"
 
-#define MOST_TAPS 343
+#define MOST_PACKED_TAPS 343
 #define INPUTS_AT_ONCE 8
 
 // Where one vector of output channels goes: its first float, and the floats from one input channel to the next.
 typedef struct {
   float *first;
   i64 step;
-} Place;
+} Destination;
 
-INLINE Place place_in_panel(const Pack *p, i64 group, i64 panel, i64 width, i64 v) {
-  return (Place){p->packed + ((group * divide_up(p->outputs, LANES) + panel) * p->taps * p->inputs + v) * LANES,
-                 width * LANES};
+INLINE Destination place_in_panel(const Pack *p, i64 group, i64 panel, i64 width, i64 v) {
+  return (Destination){p->packed + ((group * divide_up(p->outputs, LANES) + panel) * p->taps * p->inputs + v) * LANES,
+                       width * LANES};
 }
 
 INLINE void transpose(vec rows[LANES]) {
@@ -35,7 +35,7 @@ INLINE void transpose(vec rows[LANES]) {
 static void pack_by_outputs(const Pack own, i64 task) {
   const Pack *p = &own;
   i64 vectors = divide_up(p->outputs, LANES), group = task / units_in(vectors), unit = task % units_in(vectors);
-  i64 all_taps = p->input_stride, length = p->inputs * all_taps, slots[MOST_TAPS];
+  i64 all_taps = p->input_stride, length = p->inputs * all_taps, slots[MOST_PACKED_TAPS];
   for (i64 tap = 0; tap < all_taps; tap++) slots[tap] = -1;
   for (i64 tap = 0; tap < p->taps; tap++) slots[p->tap_offsets[tap]] = tap * p->inputs;
   i64 last = 0;  // the source may be a view that ends at its last listed tap
@@ -46,7 +46,7 @@ static void pack_by_outputs(const Pack own, i64 task) {
     for (i64 v = 0; v < width; v++) {
       const float *source =
           p->source + group * p->group_stride + vector_start(panel + v, p->outputs) * p->output_stride;
-      Place to = place_in_panel(p, group, panel, width, v);
+      Destination to = place_in_panel(p, group, panel, width, v);
       for (i64 at = 0, input = 0, tap = 0; at < length; at += LANES) {
         vec rows[LANES];
         UNROLL for (int i = 0; i < LANES; i++) {
@@ -75,7 +75,7 @@ static void pack_by_inputs(const Pack own, i64 task, int fetches) {
       for (i64 v = 0; v < width; v++) {
         const float *source = p->source + group * p->group_stride + input * p->input_stride +
                               vector_start(panel + v, p->outputs) * stride;
-        Place to = place_in_panel(p, group, panel, width, v);
+        Destination to = place_in_panel(p, group, panel, width, v);
         for (i64 i = 0; fetches && i < LANES * stride; i += 16) fetch(source, INPUTS_AT_ONCE * p->input_stride + i);
         for (i64 tap = 0; tap < p->taps; tap++) {
           const float *column = source + p->tap_offsets[tap];
@@ -111,9 +111,9 @@ static void pack_part(const void *arguments, i64 task, i64 worker) {
 EXPORT void al_train_pack(const Phases *phases, i64 threads) {
   const Pack *first = phases->packs, *end = first + phases->count;
   i64 all_taps = smaller(first->input_stride, first->output_stride);
-  int is_regular = first->outputs >= LANES && all_taps <= MOST_TAPS;
+  int is_regular = first->outputs >= LANES && all_taps <= MOST_PACKED_TAPS;
   for (const Pack *p = first; p < end; p++) {
-    char seen[MOST_TAPS] = {0};  // the taps of an expanded weight share their offsets
+    char seen[MOST_PACKED_TAPS] = {0};  // the taps of an expanded weight share their offsets
     for (i64 tap = 0; is_regular && tap < p->taps; tap++)
       is_regular = p->tap_offsets[tap] < all_taps && !seen[p->tap_offsets[tap]]++;
   }

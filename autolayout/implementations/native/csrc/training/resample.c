@@ -1,7 +1,8 @@
 // A linear map that acts on each axis of an image by itself: average pooling, resizing, padding, and their gradients.
 //
 // Contract: each axis has a sparse matrix of `outputs` rows, whose entries for row i are those from starts[i] to
-// starts[i + 1]; every source is below `inputs`. x has `pitch` floats from one pixel to the next, and y is dense.
+// starts[i + 1]; every source is below `inputs`. x has `pixel_stride` floats from one pixel to the next, and y is
+// dense.
 #include "common.h"
 
 typedef struct {
@@ -14,14 +15,14 @@ typedef struct {
   i64 batch, channels;
   Matrix depth, height, width;
   const float *x;
-  i64 pitch;
+  i64 pixel_stride;
   float *y;
 } Resample;
 
 typedef struct {
   const Resample *call;
   i64 rows, tasks;
-} Job;
+} ResampleJob;
 
 #define VECTORS 4
 
@@ -33,7 +34,7 @@ INLINE void find_pixel(const Resample *call, i64 image, i64 d, i64 h, i64 w, flo
       i64 row = (image * depth->inputs + depth->sources[i]) * height->inputs + height->sources[j];
       float row_weight = depth->weights[i] * height->weights[j];
       for (i64 k = width->starts[w]; k < width->starts[w + 1]; k++) {
-        const float *x = call->x + (row * width->inputs + width->sources[k]) * call->pitch + c;
+        const float *x = call->x + (row * width->inputs + width->sources[k]) * call->pixel_stride + c;
         float weight = row_weight * width->weights[k];
         UNROLL for (int v = 0; v < vectors; v++) sums[v] += weight * load_first(x + v * LANES, count);
       }
@@ -44,7 +45,7 @@ INLINE void find_pixel(const Resample *call, i64 image, i64 d, i64 h, i64 w, flo
 
 static void find_rows(const void *arguments, i64 task, i64 worker) {
   (void)worker;
-  const Job *job = arguments;
+  const ResampleJob *job = arguments;
   const Resample call = *job->call;
   i64 end = share_start(job->rows, job->tasks, task + 1);
   for (i64 row = share_start(job->rows, job->tasks, task); row < end; row++) {
@@ -64,7 +65,7 @@ EXPORT void al_train_resample(const Resample *call, Workspace *workspace) {
   i64 rows = call->batch * call->depth.outputs * call->height.outputs;
   i64 pixels =
       larger(rows * call->width.outputs, call->batch * call->depth.inputs * call->height.inputs * call->width.inputs);
-  Job job = {call, rows, task_count(pixels * call->channels, workspace->threads)};
+  ResampleJob job = {call, rows, task_count(pixels * call->channels, workspace->threads)};
   reserve(workspace, 0);
   parallel(workspace->threads, job.tasks, find_rows, &job);
 }

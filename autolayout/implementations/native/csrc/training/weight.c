@@ -1,21 +1,21 @@
 // Share out the blocks of a weight gradient, and write their sums in the weight's own order.
 //
-// Contract: see training/weight.h; no size is zero. x has the window's input extent and groups * inputs channels, and grad
-// its output extent and groups * outputs channels, each with its own pitch. dweight is [groups *
+// Contract: see training/weight.h; no size is zero. x has the window's input extent and groups * inputs channels, and
+// grad its output extent and groups * outputs channels, each with its own pixel stride. dweight is [groups *
 // outputs][inputs][taps].
 #include "weight.h"
 
 typedef struct {
   const WeightGradient *call;
   i64 output_blocks, input_blocks;
-  i64 pitch;  // of a block's sums
+  i64 row_stride;  // of a block's sums
   i64 scratch_size;
   float *scratch;  // for each worker
   float *sums;     // a block's for each worker, or for each task if the pixels are cut into parts
-} Job;
+} WeightGradientJob;
 
 // Return a task's block, and where its part of the weight starts.
-static Block block_of(const Job *job, i64 task, i64 slot, float **dweight) {
+static Block block_of(const WeightGradientJob *job, i64 task, i64 slot, float **dweight) {
   const WeightGradient *call = job->call;
   i64 index = task / call->parts, group = index / job->input_blocks / job->output_blocks;
   i64 output = index / job->input_blocks % job->output_blocks * call->output_block;
@@ -26,8 +26,8 @@ static Block block_of(const Job *job, i64 task, i64 slot, float **dweight) {
                  smaller(call->output_block, call->outputs - output),
                  smaller(call->input_block, call->inputs - input),
                  task % call->parts,
-                 job->sums + slot * call->output_block * job->pitch,
-                 job->pitch};
+                 job->sums + slot * call->output_block * job->row_stride,
+                 job->row_stride};
 }
 
 INLINE void reorder_row(const WeightGradient *call, const float *sums, i64 inputs, i64 taps, float *row) {
@@ -44,13 +44,13 @@ INLINE void reorder_row(const WeightGradient *call, const float *sums, i64 input
   }
 }
 
-static void write_rows(const Job *job, const Block *block, i64 first, i64 end, float *dweight) {
+static void write_rows(const WeightGradientJob *job, const Block *block, i64 first, i64 end, float *dweight) {
   const WeightGradient *call = job->call;
   i64 taps = taps_of(&call->window), length = call->tap_count * block->inputs;
   for (i64 output = first; output < end; output++) {
-    float *sums = block->sums + output * block->pitch, *row = dweight + output * call->inputs * taps;
+    float *sums = block->sums + output * block->row_stride, *row = dweight + output * call->inputs * taps;
     for (i64 part = 1; part < call->parts; part++) {
-      const float *more = sums + part * call->output_block * block->pitch;
+      const float *more = sums + part * call->output_block * block->row_stride;
       for (i64 i = 0; i < length; i += LANES) store(sums + i, load(sums + i) + load_first(more + i, length - i));
     }
     if (taps == 1 && length) {
@@ -64,14 +64,14 @@ static void write_rows(const Job *job, const Block *block, i64 first, i64 end, f
 }
 
 static void sum_block(const void *arguments, i64 task, i64 worker) {
-  const Job *job = arguments;
+  const WeightGradientJob *job = arguments;
   const WeightGradient *call = job->call;
   float *dweight;
   Block block = block_of(job, task, call->parts > 1 ? task : worker, &dweight);
   int in_place = call->parts == 1 && taps_of(&call->window) == 1 && call->tap_count == 1;
   if (in_place) {
     block.sums = dweight;
-    block.pitch = call->inputs;
+    block.row_stride = call->inputs;
   }
   (call->winograd ? winograd_sums : direct_sums)(call, &block, job->scratch + worker * job->scratch_size);
   if (call->parts == 1 && !in_place) write_rows(job, &block, 0, block.outputs, dweight);
@@ -79,7 +79,7 @@ static void sum_block(const void *arguments, i64 task, i64 worker) {
 
 static void add_parts(const void *arguments, i64 task, i64 worker) {
   (void)worker;
-  const Job *job = arguments;
+  const WeightGradientJob *job = arguments;
   i64 parts = job->call->parts, part = task % parts;
   float *dweight;
   Block block = block_of(job, task, task - part, &dweight);
@@ -88,14 +88,15 @@ static void add_parts(const void *arguments, i64 task, i64 worker) {
 }
 
 EXPORT void al_train_weight_gradient(const WeightGradient *call, Workspace *workspace) {
-  Job job = {.call = call,
-             .output_blocks = divide_up(call->outputs, call->output_block),
-             .input_blocks = divide_up(call->inputs, call->input_block),
-             .pitch = spread(call->tap_count * call->input_block),
-             .scratch_size = round_up(call->winograd ? winograd_scratch(call) : direct_scratch(call), 16)};
+  WeightGradientJob job = {
+      .call = call,
+      .output_blocks = divide_up(call->outputs, call->output_block),
+      .input_blocks = divide_up(call->inputs, call->input_block),
+      .row_stride = spread(call->tap_count * call->input_block),
+      .scratch_size = round_up(call->winograd ? winograd_scratch(call) : direct_scratch(call), 16)};
   i64 tasks = call->groups * job.output_blocks * job.input_blocks * call->parts;
   i64 workers = smaller(tasks, workspace->threads), slots = call->parts > 1 ? tasks : workers;
-  if (!reserve(workspace, workers * job.scratch_size + slots * call->output_block * job.pitch)) return;
+  if (!reserve(workspace, workers * job.scratch_size + slots * call->output_block * job.row_stride)) return;
   job.scratch = workspace->memory;
   job.sums = job.scratch + workers * job.scratch_size;
   parallel(workers, tasks, sum_block, &job);

@@ -20,17 +20,17 @@ typedef struct {
   i64 tap_count;  // those that are left out never meet the input, so their gradient is zero
   const Tap *taps;
   const float *x;
-  i64 x_pitch;
+  i64 x_stride;
   const float *grad;
-  i64 grad_pitch;
+  i64 grad_stride;
   float *dweight;
 } WeightGradient;
 
 typedef struct {
   const float *x, *grad;  // at the block's first channels
   i64 outputs, inputs, part;
-  float *sums;  // [outputs][tap_count][inputs]
-  i64 pitch;    // of sums, from one output to the next
+  float *sums;     // [outputs][tap_count][inputs]
+  i64 row_stride;  // of sums, from one output to the next
 } Block;
 
 i64 direct_scratch(const WeightGradient *call);
@@ -41,14 +41,14 @@ void winograd_sums(const WeightGradient *call, const Block *block, float *scratc
 // Rows that will be needed next. A product fetches them into the cache, a few with each of its tiles.
 typedef struct {
   const float *base;
-  i64 at, rows, pitch, length;
+  i64 at, rows, row_stride, length;
 } Upcoming;
 
 // c[i][j] = sum over k of a[k][i] * b[k][j], added to c if `add` is set. Rows of a and b are read to a whole vector.
 // `upcoming` is null, or two ranges, which are used up.
-void outer_products(i64 rows, i64 columns, i64 depth, const float *a, i64 a_pitch, const float *b, i64 b_pitch,
-                    float *c, i64 c_pitch, int add, Upcoming *upcoming);
+void outer_products(i64 rows, i64 columns, i64 depth, const float *a, i64 a_stride, const float *b, i64 b_stride,
+                    float *c, i64 c_stride, int add, Upcoming *upcoming);
 
-// A pitch of at least `floats`, and an odd number of cache lines, so that a column spreads over all of the cache's
+// A stride of at least `floats`, and an odd number of cache lines, so that a column spreads over all of the cache's
 // sets.
 INLINE i64 spread(i64 floats) { return (divide_up(floats, 16) | 1) * 16; }

@@ -8,14 +8,14 @@
 #define PLANES 36
 
 typedef struct {
-  i64 a_pitch, b_pitch;             // from one tile's channels to the next one's
+  i64 a_stride, b_stride;           // from one tile's channels to the next one's
   i64 a_plane, b_plane, sum_plane;  // from one plane to the next
 } Layout;
 
 static Layout layout_of(const WeightGradient *call) {
-  i64 a_pitch = round_up(call->output_block, LANES), b_pitch = round_up(call->input_block, LANES);
-  return (Layout){a_pitch, b_pitch, spread(call->step * a_pitch), spread(call->step * b_pitch),
-                  spread(call->output_block * b_pitch)};
+  i64 a_stride = round_up(call->output_block, LANES), b_stride = round_up(call->input_block, LANES);
+  return (Layout){a_stride, b_stride, spread(call->step * a_stride), spread(call->step * b_stride),
+                  spread(call->output_block * b_stride)};
 }
 
 i64 winograd_scratch(const WeightGradient *call) {
@@ -53,7 +53,7 @@ INLINE void transform_sums(const vec u[6], vec w[3]) {
 // A square of pixels from one plane of an image. It may reach past the edges, where it is zero.
 typedef struct {
   const float *plane;
-  i64 height, width, pitch, top, left;
+  i64 height, width, pixel_stride, top, left;
 } Square;
 
 INLINE void transform_vector(const Square *square, int side, int inside, float *to, i64 plane, i64 c, i64 count) {
@@ -63,8 +63,8 @@ INLINE void transform_vector(const Square *square, int side, int inside, float *
     UNROLL for (int j = 0; j < side; j++) {
       i64 column = square->left + j;
       int exists = inside || ((uint64_t)row < (uint64_t)square->height && (uint64_t)column < (uint64_t)square->width);
-      line[j] =
-          exists ? load_first(square->plane + (row * square->width + column) * square->pitch + c, count) : splat(0.0f);
+      line[j] = exists ? load_first(square->plane + (row * square->width + column) * square->pixel_stride + c, count)
+                       : splat(0.0f);
     }
     side == 6 ? transform_input(line, half[i]) : transform_gradient(line, half[i]);
   }
@@ -115,25 +115,25 @@ static void sum_depth(const WeightGradient *call, const Block *block, i64 first_
       i64 output = (image * depth->output + d) * height->output * width->output;
       i64 input = (image * depth->input + d * depth->stride + shift) * height->input * width->input;
       Square grad = {
-          block->grad + output * call->grad_pitch, height->output, width->output, call->grad_pitch, top, left};
-      Square x = {block->x + input * call->x_pitch,
+          block->grad + output * call->grad_stride, height->output, width->output, call->grad_stride, top, left};
+      Square x = {block->x + input * call->x_stride,
                   height->input,
                   width->input,
-                  call->x_pitch,
+                  call->x_stride,
                   top - height->padding,
                   left - width->padding};
-      transform_square(grad, 4, block->outputs, a + t * layout.a_pitch, layout.a_plane);
-      transform_square(x, 6, block->inputs, b + t * layout.b_pitch, layout.b_plane);
+      transform_square(grad, 4, block->outputs, a + t * layout.a_stride, layout.a_plane);
+      transform_square(x, 6, block->inputs, b + t * layout.b_stride, layout.b_plane);
     }
     for (i64 plane = 0; plane < PLANES; plane++) {
-      outer_products(block->outputs, round_up(block->inputs, LANES), tiles, a + plane * layout.a_plane, layout.a_pitch,
-                     b + plane * layout.b_plane, layout.b_pitch, sums + plane * layout.sum_plane, layout.b_pitch,
+      outer_products(block->outputs, round_up(block->inputs, LANES), tiles, a + plane * layout.a_plane, layout.a_stride,
+                     b + plane * layout.b_plane, layout.b_stride, sums + plane * layout.sum_plane, layout.b_stride,
                      step > 0, NULL);
     }
   }
   for (i64 output = 0; output < block->outputs; output++) {
-    float *to = block->sums + output * block->pitch + first_tap * block->inputs;
-    EACH_VECTOR(block->inputs, finish_vector, sums + output * layout.b_pitch, layout.sum_plane, to, block->inputs);
+    float *to = block->sums + output * block->row_stride + first_tap * block->inputs;
+    EACH_VECTOR(block->inputs, finish_vector, sums + output * layout.b_stride, layout.sum_plane, to, block->inputs);
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include "common.h"
 
-#define MOST_TAPS 1024  // of a window that is walked
+#define MOST_WINDOW_TAPS 1024  // of a window that is walked
 #define LONGEST_KERNEL 64
 
 // Output position o reads input position o * stride - padding + tap * dilation, wherever that lies inside the input.
@@ -26,11 +26,11 @@ typedef struct {
   i64 pixel, step, length;
   i64 source_step;  // from one pixel's sources to the next one's
   i64 count;        // of the taps that do not fall in the padding
-  i64 sources[MOST_TAPS], taps[MOST_TAPS];
+  i64 sources[MOST_WINDOW_TAPS], taps[MOST_WINDOW_TAPS];
 } Run;
 
 typedef void Visit(const void *context, const Run *run);
 
-// Visit every pixel of some rows once, in runs. The window has at most MOST_TAPS taps, and LONGEST_KERNEL along an
-// axis.
+// Visit every pixel of some rows once, in runs. The window has at most MOST_WINDOW_TAPS taps, and LONGEST_KERNEL along
+// an axis.
 void walk_rows(const Window *window, int backward, i64 first, i64 end, Visit *visit, const void *context);
