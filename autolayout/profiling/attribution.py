@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from autolayout.profiling.events import Kernel, Span, Trace
+from autolayout.profiling.events import KernelEvent, Span, Trace
 from autolayout.profiling.kernel_names import Kind, classify
 from autolayout.profiling.nesting import ENGINE, phase_of
 from autolayout.profiling.records import LabelCost, LayoutKernel, Profile, Total, grouped
@@ -29,7 +29,7 @@ def why_not_measured(trace: Trace) -> str | None:
     return "the trace has no GPU kernels"
 
 
-def launcher_of(trace: Trace, kernel: Kernel) -> Span | None:
+def launcher_of(trace: Trace, kernel: KernelEvent) -> Span | None:
     """Return the innermost span around a kernel's launch, or None if the trace lacks it."""
     # Never by `External id`: in some traces it matches unrelated operators.
     launch = trace.launches.get(kernel.correlation)

@@ -59,7 +59,7 @@ class Span:
 
 
 @dataclass(slots=True)
-class Launch:
+class LaunchEvent:
     """The runtime call that started a GPU kernel."""
 
     thread: Thread
@@ -67,7 +67,7 @@ class Launch:
     span: Span | None = None
 
 
-class Kernel(NamedTuple):
+class KernelEvent(NamedTuple):
     """One run of a GPU kernel. `correlation` is the key of its launch."""
 
     name: str
@@ -81,8 +81,8 @@ class Trace:
     """The spans, launches and kernels of one trace, and what its header says."""
 
     spans: list[Span] = field(default_factory=list)
-    launches: dict[int | None, Launch] = field(default_factory=dict)
-    kernels: list[Kernel] = field(default_factory=list)
+    launches: dict[int | None, LaunchEvent] = field(default_factory=dict)
+    kernels: list[KernelEvent] = field(default_factory=list)
     has_strides: bool = False
     has_counters: bool = False
     rank: int | None = None
@@ -90,7 +90,7 @@ class Trace:
     device_name: str | None = None
     libraries: dict[str, str] = field(default_factory=dict)
 
-    def launch_time(self, kernel: Kernel) -> float:
+    def launch_time(self, kernel: KernelEvent) -> float:
         """Return when a kernel was launched or, if that event is lost, when it ran."""
         launch = self.launches.get(kernel.correlation)
         return launch.time if launch else kernel.start
@@ -124,14 +124,14 @@ def read_trace(path: Path) -> Trace:
         args = event.get("args")
         args = args if isinstance(args, dict) else {}
         if role == "kernel":
-            trace.kernels.append(Kernel(sys.intern(name), start, duration, _integer(args.get("correlation"))))
+            trace.kernels.append(KernelEvent(sys.intern(name), start, duration, _integer(args.get("correlation"))))
             trace.device = _integer(args.get("device"))
             continue
         thread = (str(event.get("pid")), str(event.get("tid")))
         thread = threads.setdefault(thread, thread)
         if role == "launch":
             if (correlation := _integer(args.get("correlation"))) is not None:
-                trace.launches[correlation] = Launch(thread, start + duration / 2)
+                trace.launches[correlation] = LaunchEvent(thread, start + duration / 2)
             continue
         span = Span(role, sys.intern(name.removeprefix(_MODULE_PREFIX)), thread, start, duration)
         if role == "op":

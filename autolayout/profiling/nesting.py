@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from autolayout.profiling.events import Launch, Span, Thread, Trace
+from autolayout.profiling.events import LaunchEvent, Span, Thread, Trace
 
 ENGINE = "autograd::engine::evaluate_function"
 _BACKWARD = re.compile(rf"^{ENGINE}|Backward\d*$")
@@ -51,7 +51,7 @@ def phase_of(span: Span) -> str:
     return "recompute" if CONVOLUTION.search(name) and "backward" not in name.lower() else "backward"
 
 
-def _place(launch: Launch, stacks: Mapping[Thread, list[Span]]) -> None:
+def _place(launch: LaunchEvent, stacks: Mapping[Thread, list[Span]]) -> None:
     stack = stacks[launch.thread]
     while stack and stack[-1].end < launch.time:
         stack.pop()
