@@ -38,6 +38,8 @@ def _without_a_plan(raced: Raced) -> str:
     if traced.capture.failure is not None:
         return f"It runs its own code, because {traced.capture.failure}."
     if not traced.capture.convolutions:
+        if any(".quantized." in type(module).__module__ for module in traced.workload.model.modules()):
+            return "The model is quantized, and only floating-point convolutions are planned, so it runs its own code."
         return "Nothing to gain: the model runs no convolution, so it runs its own code."
     if not traced.capture.convolutions_in_graph:
         return "No convolution could be traced into a graph, so the model runs its own code."

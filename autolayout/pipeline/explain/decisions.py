@@ -104,7 +104,7 @@ def _conversion(result: ModeResult, planned: PlannedProgram, conversion: Convers
         if value.producer == producer_name and consumer.name in value.consumers:
             time_us = value.enter_us if conversion.to == CHANNELS_LAST else value.leave_us
     return {
-        **conversion_json(planned.partition, tuning, conversion),
+        **conversion_json(planned, tuning, conversion),
         "mode": result.traced.workload.mode,
         "producer": None if producer is None else planned.prefix + producer.name,
         "consumer": None if consumer.output.op == "output" else planned.prefix + consumer.name,

@@ -119,7 +119,7 @@ def _verdict(result: ModeResult) -> dict[str, Any]:
     }
 
 
-def _call(result: ModeResult, leads_its_mode: bool) -> dict[str, Any]:
+def _call(result: ModeResult, is_main: bool, leads_its_mode: bool) -> dict[str, Any]:
     """Return an entry of ``plan.calls``. The details of the first call in each mode are the plan's own lists."""
     workload, capture = result.traced.workload, result.traced.capture
     return {
@@ -128,6 +128,7 @@ def _call(result: ModeResult, leads_its_mode: bool) -> dict[str, Any]:
         "convolutions": capture.convolutions,
         "convolutions_in_graph": capture.convolutions_in_graph,
         "untraced": [entry.module for entry in capture.untraced],
+        "structure": None if is_main else structure(result.tuned),
         "submodules_verified": result.parts_passed,
         **_verdict(result),
         "details": None if leads_its_mode else plan_sections([result]),
@@ -160,7 +161,7 @@ def optimize_record(results: Sequence[ModeResult], after: Profile, strategy: str
         "reason": main.reason,
         "cached_weight_bytes": sum(map(_cached_bytes, results)),
         "modes": {mode: _verdict(result) for mode, result in leaders.items()},
-        "calls": [_call(result, result in leaders.values()) for result in results],
+        "calls": [_call(result, result is main, result in leaders.values()) for result in results],
         "unavailable": unavailable(results),
         **plan_sections(list(leaders.values())),
         "seconds": round(clock.now() - start, 2),

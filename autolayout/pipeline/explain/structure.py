@@ -46,14 +46,31 @@ def _had_a_choice(tuning: Tuning, layer: Layer) -> bool:
     return any(c.default and c.choice.layout == CHANNELS_LAST and not c.unavailable for c in candidates)
 
 
-def conversion_json(partition: Partition, tuning: Tuning, conversion: Conversion) -> dict[str, Any]:
+def _how_to_keep_it(node: fx.Node) -> str:
+    if kind(node) in ("reshape", "reshape_as", "view", "view_as", "unflatten"):
+        return "Only code that leaves the tensor's axes as they are avoids this conversion."
+    if kind(node) == "contiguous":
+        return "Remove the call if nothing after it needs those strides."
+    return "Register an implementation for its module that does."
+
+
+def _why_an_input_is_converted(planned: PlannedProgram, value: fx.Node) -> tuple[str, str]:
+    """Return the reason and the suggestion. The caller chooses the layout of the model's own inputs only."""
+    if value.op != "placeholder":
+        return "the model stores this tensor in another layout", ""
+    if planned.program.module:
+        return "the untraced module that calls this one passes another layout", ""
+    return "the input arrives in another layout", "Optimize with, and pass, a channels_last input."
+
+
+def conversion_json(planned: PlannedProgram, tuning: Tuning, conversion: Conversion) -> dict[str, Any]:
     """Return a conversion as a report lists it, named after the layer that forces it: the one outside the region."""
-    layer, producer = conversion.layer, partition.producer.get(conversion.value)
+    layer, producer = conversion.layer, planned.partition.producer.get(conversion.value)
     cause = producer if conversion.to == CHANNELS_LAST and producer is not None else layer
     if producer is layer:
-        reason, suggestion = f"{kind(layer.output)} does not keep the layout", "Register an implementation that does."
+        reason, suggestion = f"{kind(layer.output)} does not keep the layout", _how_to_keep_it(layer.output)
     elif conversion.to == CHANNELS_LAST and producer is None:
-        reason, suggestion = "the input arrives in another layout", "Optimize with, and pass, a channels_last input."
+        reason, suggestion = _why_an_input_is_converted(planned, conversion.value)
     elif cause.barrier is not None and not _had_a_choice(tuning, cause):
         reason, suggestion = cause.barrier.reason, cause.barrier.suggestion
     else:
@@ -85,5 +102,5 @@ def structure(tuned: Tuned) -> dict[str, Any]:
         decisions = decide(tuning.untimed_options, tuning.untimed_values, force=True)
         barriers += _barriers(planned.partition, decisions)
         for conversion in emitted(tuned, planned, decisions).conversions:
-            conversions.append(conversion_json(planned.partition, tuning, conversion))
+            conversions.append(conversion_json(planned, tuning, conversion))
     return {"barriers": barriers, "untraced": untraced, "conversions": conversions}

@@ -71,3 +71,34 @@ def test_a_probe_is_asked_only_where_its_implementation_matches(register):
     fast = forced(nn.Sequential(conv(), nn.Tanh()).eval(), image())
     assert {"name": "absent", "reason": "libtanh is missing"} in autolayout.report_of(fast).plan["unavailable"]
     assert "absent" not in [layer["implementation"] for layer in layers_of(fast)]
+
+
+def test_a_channels_last_input_is_advised_only_where_the_caller_can_pass_one():
+    class Caller(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(conv(8, 8), conv(8, 8))
+
+        def forward(self, x):
+            return self.body(x.contiguous() if x.abs().sum() > 0 else x)
+
+    def advised(model, x):
+        conversions = autolayout.profile(model.eval(), x).structure["conversions"]
+        return any("channels_last input" in entry["suggestion"] for entry in conversions)
+
+    converted = image().contiguous(memory_format=torch.channels_last)
+    assert advised(Caller().body, image())
+    assert not advised(Caller().body, converted) and not advised(Caller(), converted)
+
+
+def test_each_further_call_has_its_own_barriers(record):
+    main, inference = record["plan"]["calls"]
+    assert main["structure"] is None
+    assert {entry["op"] for entry in inference["structure"]["barriers"]} == {"view"}
+
+
+@pytest.mark.filterwarnings("ignore:.*quantized tensor creation")
+def test_a_quantized_model_is_called_quantized():
+    quantized = pytest.importorskip("torch.ao.nn.quantized")
+    model = nn.Sequential(quantized.Quantize(0.1, 0, torch.quint8), quantized.Conv2d(8, 8, 3), quantized.DeQuantize())
+    assert "is quantized" in autolayout.report_of(forced(model.eval(), image())).plan["reason"]
