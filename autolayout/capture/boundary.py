@@ -91,11 +91,11 @@ def _keys(value: Any) -> list[Any]:
     return list(value.keys()) if isinstance(value, dict) else []
 
 
-def containers(structure: Any) -> Any:
-    """Return a call's structure without its tensors' strides, which an in-place operation may change."""
-    if isinstance(structure, tuple):
-        return None if structure and isinstance(structure[0], torch.dtype) else [containers(s) for s in structure]
-    return structure
+def containers(spec: Any) -> Any:
+    """Return a call's spec without its tensors' strides, which an in-place operation may change."""
+    if isinstance(spec, tuple):
+        return None if spec and isinstance(spec[0], torch.dtype) else [containers(s) for s in spec]
+    return spec
 
 
 def _mutables(value: Any, depth: int = 0) -> list[Any]:

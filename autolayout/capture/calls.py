@@ -171,10 +171,10 @@ class CallFollower:
             self.tracer.block("leaves the grad or autocast mode switched")
         if frame.arguments is not None:
             try:
-                structure, after = flatten_call(names, args, kwargs)
+                spec, after = flatten_call(names, args, kwargs)
             except Unsupported:
-                structure, after = (), []
-            if containers(structure) != containers(frame.arguments) or not all(map(operator.is_, after, leaves)):
+                spec, after = (), []
+            if containers(spec) != containers(frame.arguments) or not all(map(operator.is_, after, leaves)):
                 frame.unfit = "changes a container that it was passed"
         if frame.graph_break is None and frame.unfit is None:
             count = len(frame.nodes)

@@ -1,4 +1,4 @@
-"""The captured form of one module call: an fx graph as plain records, with facts about every value."""
+"""The captured form of one module call: an fx graph as plain records, with what the run showed about each value."""
 
 from __future__ import annotations
 

@@ -109,7 +109,7 @@ class Tracer(TorchFunctionMode):
         return _Pause(self)
 
     def note(self, read: Read) -> None:
-        """Let the ledger take in what a load is about to reach."""
+        """Let the mutation tracker take in what a load is about to reach."""
         if not self.mutations.has_noted(read):
             self.pauses += 1
             try:
@@ -306,7 +306,7 @@ class Tracer(TorchFunctionMode):
         if not self.frame.follows_sizes or not isinstance(tensor, torch.Tensor):
             return result
         node = self._tensor(tensor)
-        if name in operators.STATIC or node.op == "get_attr":  # the watch guards the shapes of attributes
+        if name in operators.STATIC or node.op == "get_attr":  # the state guard covers the shapes of attributes
             return result
 
         def read(method: str, value: int, *arguments: Any) -> Any:

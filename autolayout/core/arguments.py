@@ -1,4 +1,8 @@
-"""Take a call's arguments apart into a hashable structure and the tensors and numbers that a graph is fed."""
+"""Take a call's arguments apart into leaves and a tree spec, and put a call's results together again.
+
+The leaves are the tensors and numbers that a graph is fed. The tree spec, as in torch's pytrees, is everything else,
+in a hashable form: a graph serves only calls that have its spec. The last part says in words how two specs differ.
+"""
 
 from __future__ import annotations
 
@@ -102,9 +106,9 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Hashable:
-    """Append the tensors and numbers in ``value`` to ``leaves``, and return its structure: everything else about it.
+    """Append the tensors and numbers in ``value`` to ``leaves``, and return its tree spec: all else about it.
 
-    Pickles hold structures, so their forms are fixed:
+    A spec has one of these forms:
 
     - a tensor is ``(dtype, device, order)``, or ``("same as", index)`` if it is already among the leaves;
     - a number is its class, and a constant is itself;
@@ -142,23 +146,23 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Hashable:
 
 
 def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
-    """Return the names under which a function's positional arguments appear in a call's structure."""
+    """Return the names under which a function's positional arguments appear in a call's spec."""
     return Signature.of(function).positional
 
 
 def flatten_named(named: Named) -> tuple[tuple, list[Any]]:
-    """Return the structure and the leaves of named arguments. Raises Unsupported, naming the argument."""
-    structure, leaves = [], []  # type: ignore[var-annotated]
+    """Return the spec and the leaves of named arguments. Raises Unsupported, naming the argument."""
+    spec, leaves = [], []  # type: ignore[var-annotated]
     for name, value in named:
         try:
-            structure.append((name, flatten(value, leaves)))
+            spec.append((name, flatten(value, leaves)))
         except Unsupported as what:
             raise Unsupported(f"{what} as {name!r}") from None
-    return tuple(structure), leaves
+    return tuple(spec), leaves
 
 
 def flatten_call(names: tuple[str, ...], args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, list[Any]]:
-    """Return the structure and the leaves of a call. Passing an argument by position or by name is the same."""
+    """Return the spec and the leaves of a call. Passing an argument by position or by name is the same."""
     return flatten_named(name_arguments(names, args, kwargs))
 
 
@@ -171,42 +175,42 @@ def build_record(kind: Any, items: Any, state: dict[str, Any]) -> Any:
     return fill_record(blank_record(kind), items, state)
 
 
-def _is_tensor(structure: Any) -> bool:
-    return type(structure) is tuple and len(structure) == 3 and type(structure[1]) is torch.device and (
-        type(structure[0]) is torch.dtype
+def _is_tensor(spec: Any) -> bool:
+    return type(spec) is tuple and len(spec) == 3 and type(spec[1]) is torch.device and (
+        type(spec[0]) is torch.dtype
     )  # fmt: skip
 
 
-def _without_layouts(structure: Any) -> Any:
-    if _is_tensor(structure):
-        dtype, device, order = structure
+def _without_layouts(spec: Any) -> Any:
+    if _is_tensor(spec):
+        dtype, device, order = spec
         return dtype, device, len(order)
-    if type(structure) is tuple:
-        return tuple(map(_without_layouts, structure))
-    return structure
+    if type(spec) is tuple:
+        return tuple(map(_without_layouts, spec))
+    return spec
 
 
 @functools.lru_cache(maxsize=256)
-def without_layouts(structure: tuple) -> tuple:
-    """Return a call's structure with each tensor's rank in place of its order of dimensions."""
-    return _without_layouts(structure)
+def without_layouts(spec: tuple) -> tuple:
+    """Return a call's spec with each tensor's rank in place of its order of dimensions."""
+    return _without_layouts(spec)
 
 
-def _walk(label: str, structure: Any) -> Iterator[tuple[str, Any]]:
-    """Yield each place in an argument, such as ``batch['image']``, with its structure."""
-    yield label, structure
-    if type(structure) is not tuple or not isinstance(structure[0], type):
+def _walk(label: str, spec: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each place in an argument, such as ``batch['image']``, with its spec."""
+    yield label, spec
+    if type(spec) is not tuple or not isinstance(spec[0], type):
         return
-    if len(structure) > 1 and type(structure[1]) is int:
-        for index, (key, item) in enumerate(structure[2:]):
-            yield from _walk(f"{label}[{key!r}]" if index < structure[1] else f"{label}.{key}", item)
+    if len(spec) > 1 and type(spec[1]) is int:
+        for index, (key, item) in enumerate(spec[2:]):
+            yield from _walk(f"{label}[{key!r}]" if index < spec[1] else f"{label}.{key}", item)
     else:
-        for index, item in enumerate(structure[1:]):
+        for index, item in enumerate(spec[1:]):
             yield from _walk(f"{label}[{index}]", item)
 
 
 def _places(call: tuple) -> dict[str, Any]:
-    return {label: item for name, structure in call for label, item in _walk(name, structure)}
+    return {label: item for name, spec in call for label, item in _walk(name, spec)}
 
 
 def leaf_labels(call: tuple) -> list[str]:
@@ -214,22 +218,22 @@ def leaf_labels(call: tuple) -> list[str]:
     return [label for label, item in _places(call).items() if _is_tensor(item) or item is int or item is float]
 
 
-def _in_words(structure: Any, labels: list[str]) -> str:
-    if _is_tensor(structure):
-        dtype, device, order = structure
+def _in_words(spec: Any, labels: list[str]) -> str:
+    if _is_tensor(spec):
+        dtype, device, order = spec
         layout = ""
         if order != tuple(sorted(order)):
             layout = " channels_last" if order == channels_last(len(order)) else " permuted"
         return f"a {len(order)}-D {str(dtype).removeprefix('torch.')}{layout} tensor on {device}"
-    if structure is int or structure is float:
-        return "an int" if structure is int else "a float"
-    if type(structure) is not tuple:
-        return reprlib.repr(structure)
-    if structure[0] == "same as":
-        return f"the same tensor as {labels[structure[1]]}"
-    if len(structure) > 1 and type(structure[1]) is int:
-        return f"a {structure[0].__name__} with {reprlib.repr([key for key, _ in structure[2:]])}"
-    return f"a {structure[0].__name__} of {len(structure) - 1}"
+    if spec is int or spec is float:
+        return "an int" if spec is int else "a float"
+    if type(spec) is not tuple:
+        return reprlib.repr(spec)
+    if spec[0] == "same as":
+        return f"the same tensor as {labels[spec[1]]}"
+    if len(spec) > 1 and type(spec[1]) is int:
+        return f"a {spec[0].__name__} with {reprlib.repr([key for key, _ in spec[2:]])}"
+    return f"a {spec[0].__name__} of {len(spec) - 1}"
 
 
 def differences(call: tuple, sample: tuple, defaults: dict[str, Any]) -> list[str]:

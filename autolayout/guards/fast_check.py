@@ -1,4 +1,8 @@
-"""Remember where state was read from, and tell in a few passes of C code that none of it was touched."""
+"""Remember where a snapshot was read from, and tell in a few passes of C code that none of it was touched.
+
+``FastCheck`` holds the places. Up to Python 3.12 it first reads a stamp: the version number of every dict and the
+class of every object, gathered from memory in one NumPy call. While the stamp stays the same, it skips those places.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,7 @@ def _entries(table: dict, keys: Set[Any]) -> dict:
 
 
 class FastCheck:
-    """The mutable places that a description was read from, each with what it held at that moment.
+    """The mutable places that a snapshot was read from, each with what it held at that moment.
 
     ``holds()`` may say no although nothing of importance changed. It never says yes after a change.
     """

@@ -21,7 +21,7 @@ from autolayout.guards import purity
 from autolayout.guards.fast_check import FastCheck
 from autolayout.guards.inspection_rules import RULES, STATELESS
 from autolayout.guards.object_info import ObjectInfo, class_name, is_special, namespace_of
-from autolayout.guards.sources import ASKS_TENSORS, CALLS_ITSELF, EVERY_CLASS, Reads
+from autolayout.guards.sources import ASKS_TENSORS, CALLS_ITSELF, Reads
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _TENSOR_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 class Inspector:
-    """Makes Views for code with the given Reads, and leaves a FastCheck of where it looked.
+    """Makes ObjectInfos for code with the given Reads, and leaves a FastCheck of where it looked.
 
     Args:
         reads: What the code loaded.
@@ -42,20 +42,19 @@ class Inspector:
     def __init__(self, reads: Reads, root: nn.Module | None = None, hidden: str = "") -> None:
         self.reads, self.root, self.hidden = reads, root, hidden
         self.fast_check = FastCheck()
-        self.registries: set[int] = set()  # the ids of the dicts that are globals of installed packages
         self._module_keys = reads.names | {*_TENSOR_TABLES, *private.MODULE_HOOKS, "_compiled_call_impl"}
         self._layouts: dict[int, tuple[type, type, dict[str, Any]]] = {}
 
-    def view(self, value: Any) -> ObjectInfo:
-        """Return the View of any object that is not an atom."""
+    def inspect(self, value: Any) -> ObjectInfo:
+        """Return the ObjectInfo of any object that is not an atom."""
         try:
-            return self._view(value)
+            return self._inspect(value)
         except Exception as error:  # a class can make even a look at its instances fail
             label = f"a {type(value).__name__}"
             swallowed(logger, error, f"looking at {label}")
             return ObjectInfo(label, problem=label)
 
-    def _view(self, value: Any) -> ObjectInfo:
+    def _inspect(self, value: Any) -> ObjectInfo:
         kind = type(value)
         if value is os.environ:
             return self._environment()
@@ -69,19 +68,19 @@ class Inspector:
             return ObjectInfo(f"numpy.{value.__name__}")
         _, compiled, slots = self._layout(kind)
         owner = base_class(value) if issubclass(kind, nn.Module) else kind
-        view = ObjectInfo(f"a {class_name(owner)}")
+        info = ObjectInfo(f"a {class_name(owner)}")
         rule = next((RULES[base] for base in compiled.__mro__ if base in RULES), None)
         if rule is not None:
-            rule(self, value, view)
+            rule(value, info, self.reads, self.fast_check)
         elif compiled is not object and compiled not in STATELESS:
-            view.problem = view.label
-        if view.problem is None and not issubclass(kind, (type, types.FunctionType)):
-            self._attributes(value, view, slots)
-        if view.problem is None and is_python_class(owner):
+            info.problem = info.label
+        if info.problem is None and not issubclass(kind, (type, types.FunctionType)):
+            self._attributes(value, info, slots)
+        if info.problem is None and is_python_class(owner):
             self.fast_check.type_of(value)
-            view.parts[class_name(owner)] = owner
-        view.unique |= kind is object
-        return view
+            info.parts[class_name(owner)] = owner
+        info.unique |= kind is object
+        return info
 
     def _layout(self, kind: type) -> tuple[type, type, dict[str, Any]]:
         """Return a class, its first compiled base that stores anything, and the descriptors of its slots."""
@@ -91,58 +90,54 @@ class Inspector:
             self._layouts[id(kind)] = kind, storing, slots_of(kind)
         return self._layouts[id(kind)]
 
-    def is_whole(self, kind: type) -> bool:
-        """Return whether the code read every attribute of this class's instances."""
-        return EVERY_CLASS in self.reads.whole or class_name(kind) in self.reads.whole
-
-    def _attributes(self, value: Any, view: ObjectInfo, slots: dict[str, Any]) -> None:
+    def _attributes(self, value: Any, info: ObjectInfo, slots: dict[str, Any]) -> None:
         kind = type(value)
         if issubclass(kind, threading.local):
             return
         if not issubclass(kind, types.ModuleType):
-            view.whole = self.is_whole(kind)
+            info.whole = self.reads.is_whole(kind)
         if slots:
             values = self.fast_check.probe(lambda: [slot_value(value, slot) for slot in slots.values()])
-            view.named |= {name: item for name, item in zip(slots, values, strict=True) if item is not MISSING}
+            info.named |= {name: item for name, item in zip(slots, values, strict=True) if item is not MISSING}
         if not kind.__dictoffset__:
             return
         state = object.__getattribute__(value, "__dict__")
         if issubclass(kind, nn.Module) and "_modules" in state:
-            self._module(value, state, view)
+            self._module(value, state, info)
             return
-        self.fast_check.table(state, None if view.whole else self.reads.names)
+        self.fast_check.table(state, None if info.whole else self.reads.names)
         if kind.__getattribute__ is object.__getattribute__:
             self.fast_check.attribute(value, "__dict__")
-        view.named |= dict.items(state)
+        info.named |= dict.items(state)
 
-    def _module(self, module: nn.Module, state: dict[str, Any], view: ObjectInfo) -> None:
+    def _module(self, module: nn.Module, state: dict[str, Any], info: ObjectInfo) -> None:
         if isinstance(module, torch.jit.ScriptModule):
-            view.problem = "a TorchScript module"
+            info.problem = "a TorchScript module"
             return
         fast_check, outermost = self.fast_check, module is self.root and CALLS_ITSELF not in self.reads.features
-        fast_check.table(state, None if view.whole else self._module_keys)
+        fast_check.table(state, None if info.whole else self._module_keys)
         hooks = [] if outermost else [state[name] for name in private.MODULE_HOOKS]
         tables = [state[name] for name in _TENSOR_TABLES]
         for table in (*tables, *hooks):
             fast_check.table_or_empty(table)
-        view.unique = view.is_module = True
-        view.parts |= {f".{name}": item for table in tables for name, item in dict.items(table)}
+        info.unique = info.is_module = True
+        info.parts |= {f".{name}": item for table in tables for name, item in dict.items(table)}
         if count := sum(map(len, hooks)):
-            view.label += f" with {count} hook{'s' * (count > 1)}"
+            info.label += f" with {count} hook{'s' * (count > 1)}"
         if not outermost and state.get("_compiled_call_impl") is not None:
-            view.label += ", compiled"
+            info.label += ", compiled"
         for name, item in list(state.items()):
             if name in _TENSOR_TABLES or name == "_call_impl" or (name == self.hidden and module is self.root):
                 continue
             while issubclass(type(item), Replacement):
                 item = MISSING if item.own_forward is None else item.own_forward
             if item is not MISSING:
-                view.named[name] = item
+                info.named[name] = item
         if (added := added_class(module)) is not None:  # where ``type(fast).gain = 2`` lands
             fast_check.table(namespace_of(added))
             for name in sorted(vars(added).keys() & self.reads.names):
                 if not is_special(name) and vars(added)[name] is not vars(base_class(module)).get(name, MISSING):
-                    view.parts[f".__class__.{name}"] = vars(added)[name]
+                    info.parts[f".__class__.{name}"] = vars(added)[name]
 
     def _tensor(self, tensor: torch.Tensor) -> ObjectInfo:
         if nn.parameter.is_lazy(tensor):
@@ -153,14 +148,14 @@ class Inspector:
         family = "Tensor" if kind is nn.Parameter and "Parameter" not in self.reads.names else kind.__name__
         dtype = str(tensor.dtype).removeprefix("torch.")
         shape = "?" if tensor.is_nested else list(tensor.shape)
-        view = ObjectInfo(f"a {dtype}{shape} {family} on {tensor.device}", unique=True)
+        info = ObjectInfo(f"a {dtype}{shape} {family} on {tensor.device}", unique=True)
         if tensor.layout == torch.strided and not tensor.is_nested:
-            view.parts[ORDER] = order_of(tensor.shape, tensor.stride())
+            info.parts[ORDER] = order_of(tensor.shape, tensor.stride())
         state = vars(tensor)
         if ASKS_TENSORS in self.reads.features or state.keys() & self.reads.names:
             self.fast_check.table(state, self.reads.names)
-            view.named = dict(state)
-        return view
+            info.named = dict(state)
+        return info
 
     def _environment(self) -> ObjectInfo:
         keys = sorted(self.reads.environment)

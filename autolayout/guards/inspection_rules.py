@@ -17,177 +17,171 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from autolayout.core.modules import is_generated, is_installed, is_library
 from autolayout.core.objects import MISSING, is_python_class
 from autolayout.guards import purity
+from autolayout.guards.fast_check import FastCheck
 from autolayout.guards.object_info import ObjectInfo, atom_text, class_name, is_special, namespace_of
-from autolayout.guards.sources import GLOBAL, NOT_STATE, digests_within, resolve
-
-if TYPE_CHECKING:
-    from autolayout.guards.inspection import Inspector
+from autolayout.guards.sources import NOT_STATE, Reads, digests_within, resolve
 
 MAX_ITEMS = 2048  # of one container
 MAX_BYTES = 1 << 16  # of one array, which is compared on every call
 
 
-def _watched_attributes(inspector: Inspector, owner: Any, *names: str) -> dict[str, Any]:
+def _watched_attributes(owner: Any, reads: Reads, fast_check: FastCheck, *names: str) -> dict[str, Any]:
     """Return some attributes that lie outside the owner's ``__dict__``, and watch those that the code loaded."""
-    loaded = inspector.reads.names
-    return {
-        name: inspector.fast_check.attribute(owner, name) if name in loaded else getattr(owner, name) for name in names
-    }
+    loaded = reads.names
+    return {name: fast_check.attribute(owner, name) if name in loaded else getattr(owner, name) for name in names}
 
 
-def _class(inspector: Inspector, kind: type, view: ObjectInfo) -> None:
-    view.label, view.unique = f"the class {class_name(kind)}", True
+def _class(kind: type, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
+    info.label, info.unique = f"the class {class_name(kind)}", True
     if not is_python_class(kind):
         if not purity.is_pure_class(kind):
-            view.problem = f"the compiled class {kind.__module__}.{kind.__name__}"
+            info.problem = f"the compiled class {kind.__module__}.{kind.__name__}"
         return
-    inspector.fast_check.table(namespace_of(kind))
-    view.named = dict(namespace_of(kind))
+    fast_check.table(namespace_of(kind))
+    info.named = dict(namespace_of(kind))
     if not is_generated(kind):
-        view.named |= _watched_attributes(inspector, kind, "__name__", "__qualname__")
-    view.whole = inspector.is_whole(kind) and not is_library(kind.__module__)
-    for name in sorted(filter(is_special, view.named)):  # Python calls these without loading their names
-        if type(view.named[name]) in (types.FunctionType, classmethod, staticmethod, functools.partialmethod):
-            view.parts[f".{name}"] = view.named[name]
-    for index, base in enumerate(inspector.fast_check.attribute(kind, "__bases__")):
+        info.named |= _watched_attributes(kind, reads, fast_check, "__name__", "__qualname__")
+    info.whole = reads.is_whole(kind) and not is_library(kind.__module__)
+    for name in sorted(filter(is_special, info.named)):  # Python calls these without loading their names
+        if type(info.named[name]) in (types.FunctionType, classmethod, staticmethod, functools.partialmethod):
+            info.parts[f".{name}"] = info.named[name]
+    for index, base in enumerate(fast_check.attribute(kind, "__bases__")):
         if is_python_class(base):
-            view.parts[base.__name__ + "'" * index] = base
+            info.parts[base.__name__ + "'" * index] = base
 
 
-def _function(inspector: Inspector, function: types.FunctionType, view: ObjectInfo) -> None:
-    view.unique = view.selective = True
-    view.label = "a function that was not traced"  # so which one it is makes no difference
-    names = inspector.reads.names
-    view.named = _watched_attributes(inspector, function, "__name__", "__qualname__", "__doc__", "__code__")
-    view.named |= function.__dict__
-    view.codes = digests_within(function.__code__)
+def _function(function: types.FunctionType, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
+    info.unique = info.selective = True
+    info.label = "a function that was not traced"  # so which one it is makes no difference
+    names = reads.names
+    info.named = _watched_attributes(function, reads, fast_check, "__name__", "__qualname__", "__doc__", "__code__")
+    info.named |= function.__dict__
+    info.codes = digests_within(function.__code__)
     if not is_library(function.__globals__.get("__name__")):
-        inspector.fast_check.table(function.__dict__, names)
-    if view.codes[0] not in inspector.reads.chains:
+        fast_check.table(function.__dict__, names)
+    if info.codes[0] not in reads.sources:
         return
-    view.label = f"the function {inspector.fast_check.attribute(function, '__code__').co_name} ({view.codes[0][:12]})"
+    info.label = f"the function {fast_check.attribute(function, '__code__').co_name} ({info.codes[0][:12]})"
     for name in ("__defaults__", "__kwdefaults__"):
-        view.parts[f".{name}"] = inspector.fast_check.attribute(function, name)
-    chains = {chain for code in view.codes for chain in inspector.reads.chains.get(code, ())}
-    for chain in sorted(chains, key=repr):
-        step, value = resolve(function, chain, inspector.fast_check)
+        info.parts[f".{name}"] = fast_check.attribute(function, name)
+    sources = {source for code in info.codes for source in reads.sources.get(code, ())}
+    for source in sorted(sources, key=repr):
+        step, value = resolve(function, source, fast_check)
         if value is not NOT_STATE:
-            view.parts[step] = value
-        if chain[0][0] == GLOBAL and issubclass(type(value), dict) and is_installed(function):
-            inspector.registries.add(id(value))
+            info.parts[step] = value
 
 
-def _builtin(inspector: Inspector, function: Any, view: ObjectInfo) -> None:
-    view.label = purity.name_of(function)
+def _builtin(function: Any, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
+    info.label = purity.name_of(function)
     if purity.is_method(function):
-        view.parts[".__self__"] = function.__self__
+        info.parts[".__self__"] = function.__self__
     if (read := purity.flag_reader(function)) is not None:
-        values = inspector.fast_check.probe(read)
-        view.parts[f"{view.label}()"] = tuple(values) if len(values) > 1 else values[0]
+        values = fast_check.probe(read)
+        info.parts[f"{info.label}()"] = tuple(values) if len(values) > 1 else values[0]
     elif not (purity.is_pure(function) or purity.is_torch_function(function) or function in purity.REFLECTIVE):
-        view.problem = view.label
+        info.problem = info.label
 
 
-def _partial(inspector: Inspector, partial: functools.partial, view: ObjectInfo) -> None:
-    view.parts |= {f".{name}": getattr(partial, name) for name in ("func", "args", "keywords")}
+def _partial(partial: functools.partial, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
+    info.parts |= {f".{name}": getattr(partial, name) for name in ("func", "args", "keywords")}
     if any(partial.func is function for function in purity.REFLECTIVE):
-        view.problem = f"a partial of {partial.func.__name__}"
+        info.problem = f"a partial of {partial.func.__name__}"
 
 
-def _cached_function(inspector: Inspector, function: Any, view: ObjectInfo) -> None:
+def _cached_function(function: Any, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
     # A hit runs no code, so nothing shows what the result came from. Installed packages cache constants.
-    wrapped = view.parts[".__wrapped__"] = function.__wrapped__
+    wrapped = info.parts[".__wrapped__"] = function.__wrapped__
     if not (type(wrapped) is types.FunctionType and is_installed(wrapped)):
-        view.problem = "a function with a cache"
+        info.problem = "a function with a cache"
 
 
-def _dict(inspector: Inspector, table: dict, view: ObjectInfo) -> None:
-    inspector.fast_check.table(table)
+def _dict(table: dict, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
+    fast_check.table(table)
     items = list(dict.items(table))
     if isinstance(table, OrderedDict):  # move_to_end() leaves the version alone
-        inspector.fast_check.sequence(OrderedDict.keys(table))
+        fast_check.sequence(OrderedDict.keys(table))
         items = list(OrderedDict.items(table))
     if isinstance(table, defaultdict):
-        view.parts[".default_factory"] = inspector.fast_check.attribute(table, "default_factory")
+        info.parts[".default_factory"] = fast_check.attribute(table, "default_factory")
     if len(items) > MAX_ITEMS:
-        view.problem = f"{view.label} of more than {MAX_ITEMS} items"
+        info.problem = f"{info.label} of more than {MAX_ITEMS} items"
         return
     for index, (key, item) in enumerate(items):
         text = atom_text(key)
         if text is None:
             text = f"<key {index}>"
-            view.parts[f".keys()[{index}]"] = key
-        view.parts[f"[{text}]"] = item
+            info.parts[f".keys()[{index}]"] = key
+        info.parts[f"[{text}]"] = item
 
 
-def _sequence(inspector: Inspector, sequence: Any, view: ObjectInfo) -> None:
+def _sequence(sequence: Any, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
     base: Any = next(kind for kind in (list, tuple, deque, set, frozenset) if issubclass(type(sequence), kind))
     if base.__len__(sequence) > MAX_ITEMS:
-        view.problem = f"{view.label} of more than {MAX_ITEMS} items"
+        info.problem = f"{info.label} of more than {MAX_ITEMS} items"
         return
     items = list(base.__iter__(sequence))
     if type(sequence) in (list, deque, set):
-        inspector.fast_check.sequence(sequence)
+        fast_check.sequence(sequence)
     elif base in (list, deque, set):
-        inspector.fast_check.probe(lambda: list(base.__iter__(sequence)))
+        fast_check.probe(lambda: list(base.__iter__(sequence)))
     if base in (set, frozenset):
         items.sort(key=lambda item: atom_text(item) or getattr(item, "__name__", None) or str(id(item)))
-    view.label += f" of {len(items)}"
-    view.parts |= {f"[{index}]": item for index, item in enumerate(items)}
+    info.label += f" of {len(items)}"
+    info.parts |= {f"[{index}]": item for index, item in enumerate(items)}
 
 
-def _array(inspector: Inspector, values: Any, view: ObjectInfo) -> None:
+def _array(values: Any, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
     plain = np.asarray(values)
     if plain.nbytes > MAX_BYTES or plain.dtype.hasobject:
-        view.problem = f"an array of objects, or of more than {MAX_BYTES} bytes"
+        info.problem = f"an array of objects, or of more than {MAX_BYTES} bytes"
         return
 
     def read() -> list[Any]:
         now = np.asarray(values)
         return [now.dtype.str, *now.shape, now.tobytes()]
 
-    contents = hashlib.sha1(repr(inspector.fast_check.probe(read)).encode()).hexdigest()[:12]
-    view.label = f"an array {np.array2string(plain, threshold=6, edgeitems=2)} ({contents})"
+    contents = hashlib.sha1(repr(fast_check.probe(read)).encode()).hexdigest()[:12]
+    info.label = f"an array {np.array2string(plain, threshold=6, edgeitems=2)} ({contents})"
 
 
-def _thread_local(inspector: Inspector, local: threading.local, view: ObjectInfo) -> None:
-    view.whole = inspector.is_whole(type(local))
+def _thread_local(local: threading.local, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
+    info.whole = reads.is_whole(type(local))
 
     def state() -> dict[str, Any]:
         return threading.local.__getattribute__(local, "__dict__")
 
     def read() -> list[Any]:
-        wanted = sorted(item for item in state().items() if view.whole or item[0] in inspector.reads.names)
+        wanted = sorted(item for item in state().items() if info.whole or item[0] in reads.names)
         return [part for item in wanted for part in item]
 
-    inspector.fast_check.probe(read)
-    view.named = dict(state())
+    fast_check.probe(read)
+    info.named = dict(state())
 
 
-def _context_variable(inspector: Inspector, variable: contextvars.ContextVar, view: ObjectInfo) -> None:
-    view.label = f"the context variable {variable.name}"
-    view.parts[".get()"] = inspector.fast_check.probe(lambda: [variable.get(MISSING)])[0]
-    view.parts[".default"] = _default_of(variable)
+def _context_variable(variable: contextvars.ContextVar, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
+    info.label = f"the context variable {variable.name}"
+    info.parts[".get()"] = fast_check.probe(lambda: [variable.get(MISSING)])[0]
+    info.parts[".default"] = _default_of(variable)
 
 
-def _weak_reference(inspector: Inspector, reference: weakref.ref, view: ObjectInfo) -> None:
-    view.parts["()"] = inspector.fast_check.probe(lambda: [weakref.ref.__call__(reference)])[0]
+def _weak_reference(reference: weakref.ref, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
+    info.parts["()"] = fast_check.probe(lambda: [weakref.ref.__call__(reference)])[0]
 
 
-def _python_module(inspector: Inspector, module: types.ModuleType, view: ObjectInfo) -> None:
+def _python_module(module: types.ModuleType, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
     name = vars(module).get("__name__")
-    view.label = f"the module {atom_text(name)}"
-    inspector.fast_check.table(vars(module), {"__getattr__"})
+    info.label = f"the module {atom_text(name)}"
+    fast_check.table(vars(module), {"__getattr__"})
     if "__getattr__" in vars(module):
-        view.parts[".__getattr__"] = vars(module)["__getattr__"]
-    view.whole = inspector.is_whole(type(module)) and not is_library(name)
+        info.parts[".__getattr__"] = vars(module)["__getattr__"]
+    info.whole = reads.is_whole(type(module)) and not is_library(name)
 
 
 def _default_of(variable: contextvars.ContextVar) -> Any:
@@ -197,17 +191,17 @@ def _default_of(variable: contextvars.ContextVar) -> Any:
         return MISSING
 
 
-_Rule = Callable[["Inspector", Any, ObjectInfo], None]
+_Rule = Callable[[Any, ObjectInfo, Reads, FastCheck], None]
 
 
 def _holds(*names: str) -> _Rule:
     """Return the rule for an immutable class that only holds these attributes."""
-    return lambda inspector, value, view: view.parts.update({f".{name}": getattr(value, name) for name in names})
+    return lambda value, info, *_: info.parts.update({f".{name}": getattr(value, name) for name in names})
 
 
 def _labelled(text: Callable[[Any], str]) -> _Rule:
     """Return the rule for an immutable class that a text describes."""
-    return lambda inspector, value, view: setattr(view, "label", f"{view.label} {text(value)}")
+    return lambda value, info, *_: setattr(info, "label", f"{info.label} {text(value)}")
 
 
 STATELESS = (types.SimpleNamespace, type(vars(namedtuple("Pair", "first"))["first"]))
@@ -224,7 +218,7 @@ RULES: dict[type, _Rule] = {
     contextvars.ContextVar: _context_variable,
     weakref.ref: _weak_reference,
     types.ModuleType: _python_module,
-    types.MappingProxyType: lambda inspector, proxy, view: view.parts.update({".mapping": gc.get_referents(proxy)[0]}),
+    types.MappingProxyType: lambda proxy, info, *_: info.parts.update({".mapping": gc.get_referents(proxy)[0]}),
     types.MethodType: _holds("__func__", "__self__"),
     types.MethodWrapperType: _holds("__name__", "__self__"),
     property: _holds("fget", "fset", "fdel"),

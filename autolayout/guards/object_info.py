@@ -67,6 +67,7 @@ class ObjectInfo:
     whole: bool = False  # every attribute matters
     unique: bool = False  # it is told from an equal object, even by code that does not use ``is``
     selective: bool = False  # the parts are only those that the code asked for
+    grows: bool = False  # parts that are added later do not matter, as in a cache
     is_module: bool = False
     codes: tuple[str, ...] = ()  # the digests of the code that a function accounts for
     problem: str | None = None  # why the object cannot be watched

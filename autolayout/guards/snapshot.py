@@ -1,13 +1,12 @@
-"""Describe, as plain data, all the Python state that a call's code could have read, and compare two descriptions.
+"""Take a snapshot, as plain data, of all the Python state that a call's code could have read, and compare two.
 
 The walk starts at a module. It enters every container, every attribute whose name the code loaded, every class, and
-the globals, closure variables, imports and defaults of every function that ran, to any depth. A description holds no
-identities, so it still applies after deepcopy and pickling.
+the globals, closure variables, imports and defaults of every function that ran, to any depth. A snapshot holds no
+identities, so one that was taken of a throwaway copy applies to the model itself.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,6 @@ from autolayout.guards.object_info import ObjectInfo, atom_text
 from autolayout.guards.sources import COMPARES_IDENTITY, Reads
 
 _LONGEST_VALUE = 60  # characters, in a message
-_PLAIN_KEY = re.compile(r"\['\w+'\]|[^[].*")
 
 
 class Node(NamedTuple):
@@ -25,7 +23,7 @@ class Node(NamedTuple):
     label: str
     edges: dict[str, int | str]
     unique: bool = False
-    registry: bool = False  # entries come and go as the package is used, and do not concern this call
+    grows: bool = False  # as in ObjectInfo
 
 
 def _joined(path: str, step: str) -> str:
@@ -33,19 +31,19 @@ def _joined(path: str, step: str) -> str:
 
 
 class Walk:
-    """The description of what can be reached from some roots, with the live objects behind it."""
+    """The snapshot of what can be reached from some roots, with the live objects behind it."""
 
     def __init__(self, inspector: Inspector, roots: dict[str, Any]) -> None:
         self.nodes: list[Node] = []
         self.objects: list[Any] = [roots]
-        self.views: list[ObjectInfo] = []
+        self.infos: list[ObjectInfo] = []
         self.indices: dict[int, int] = {}  # by the id of each object
         self._arrivals: list[tuple[int, str]] = [(0, "")]
         for index, value in enumerate(self.objects):  # the list grows meanwhile
-            view = inspector.view(value) if index else ObjectInfo("the roots", roots)
-            edges = {step: self._edge(index, step, part) for step, part in view.followed(inspector.reads.names).items()}
-            self.views.append(view)
-            self.nodes.append(Node(view.label, edges, view.unique, id(value) in inspector.registries))
+            info = inspector.inspect(value) if index else ObjectInfo("the roots", roots)
+            edges = {step: self._edge(index, step, part) for step, part in info.followed(inspector.reads.names).items()}
+            self.infos.append(info)
+            self.nodes.append(Node(info.label, edges, info.unique, info.grows))
 
     def _edge(self, origin: int, step: str, value: Any) -> int | str:
         text = atom_text(value)
@@ -92,15 +90,8 @@ def _shown(nodes: list[Node], edge: int | str | None) -> str:
     return edge if isinstance(edge, str) else nodes[edge].label
 
 
-def _steps(then: Node, now: Node) -> list[str]:
-    steps = list(then.edges | now.edges)
-    if then.registry:
-        return [step for step in steps if (step in then.edges and step in now.edges) or _PLAIN_KEY.fullmatch(step)]
-    return steps
-
-
 def compare(then: list[Node], now: list[Node], reads: Reads) -> Difference:
-    """Walk two descriptions side by side, and return where code with these Reads could tell them apart.
+    """Walk two snapshots side by side, and return where code with these Reads could tell them apart.
 
     Equal objects count as the same, since copying a model splits and merges them. Modules, tensors, functions and
     classes must also be shared in the same way, and so must everything if the code compares identities.
@@ -119,7 +110,7 @@ def compare(then: list[Node], now: list[Node], reads: Reads) -> Difference:
             partner, first_path = partners[1].setdefault(new_index, (old_index, path))
             if partner != old_index:
                 return _changed(path, "an object of its own", f"the same as {first_path}")
-        for step in _steps(old, new):
+        for step in old.edges if old.grows else old.edges | new.edges:
             before, after = old.edges.get(step), new.edges.get(step)
             if isinstance(before, int) and isinstance(after, int):
                 if (before, after) not in seen:
@@ -129,6 +120,6 @@ def compare(then: list[Node], now: list[Node], reads: Reads) -> Difference:
                 restrided = True
             elif before != after:
                 return _changed(_joined(path, step), _shown(then, before), _shown(now, after))
-        if not old.registry and list(old.edges) != list(new.edges):
+        if not old.grows and list(old.edges) != list(new.edges):
             return _changed(f"the order of {path}", " ".join(old.edges), " ".join(new.edges))
     return Difference(None, restrided)

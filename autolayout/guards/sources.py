@@ -1,4 +1,8 @@
-"""What the Python code of one traced call loaded: the question that a description of state answers."""
+"""Record what the Python code of one traced call loaded, and find the objects that those loads lead to now.
+
+``Reads`` is the record. A source, as in Dynamo, says where a value comes from, such as ``config.sizes["neck"]``, and
+``resolve`` follows one in a live function. Code objects are known by their ``digest``.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +16,15 @@ from typing import Any, NamedTuple
 
 from autolayout.core.objects import MISSING, contents
 from autolayout.guards.fast_check import FastCheck
+from autolayout.guards.object_info import class_name
 
-# A chain is a run of loads such as ``config.sizes["neck"]``. It starts with a GLOBAL, CELL or IMPORT step, and goes
-# on with ATTRIBUTE and ITEM steps. Each step is one of these words and a name or key.
+# A source starts with a GLOBAL, CELL or IMPORT step, and goes on with ATTRIBUTE and ITEM steps. Each step is one of
+# these words and a name or key.
 Source = tuple[tuple[str, Any], ...]
 GLOBAL, CELL, IMPORT, ATTRIBUTE, ITEM = "global", "cell", "import", "attribute", "item"
 
 # The kinds of Read, beside ATTRIBUTE.
-CODE = "code"  # a function ran, and maybe loaded a chain
+CODE = "code"  # a function ran, and maybe loaded a source
 ENVIRONMENT = "environment"  # an environment variable was looked up
 WHOLE = "whole"  # every attribute of a class's instances was read, as vars() does
 FEATURE = "feature"  # one of those below
@@ -42,7 +47,7 @@ class Read(NamedTuple):
 
     kind: str
     key: str
-    chain: Source = ()
+    source: Source = ()
 
 
 @dataclass
@@ -50,7 +55,7 @@ class Reads:
     """The Reads of one call, by kind."""
 
     names: set[str] = field(default_factory=set)
-    chains: dict[str, set[Source]] = field(default_factory=dict)  # by the digest of each code object that ran
+    sources: dict[str, set[Source]] = field(default_factory=dict)  # by the digest of each code object that ran
     environment: set[str] = field(default_factory=set)
     whole: set[str] = field(default_factory=set)
     features: set[str] = field(default_factory=set)
@@ -58,12 +63,16 @@ class Reads:
     def add(self, read: Read) -> None:
         """Take in one Read."""
         if read.kind == CODE:
-            chains = self.chains.setdefault(read.key, set())
-            if read.chain:
-                chains.add(read.chain)
+            sources = self.sources.setdefault(read.key, set())
+            if read.source:
+                sources.add(read.source)
         else:
             sets = {ATTRIBUTE: self.names, ENVIRONMENT: self.environment, WHOLE: self.whole, FEATURE: self.features}
             sets[read.kind].add(read.key)
+
+    def is_whole(self, kind: type) -> bool:
+        """Return whether the code read every attribute of this class's instances."""
+        return EVERY_CLASS in self.whole or class_name(kind) in self.whole
 
 
 def _constant(value: Any) -> object:
@@ -74,7 +83,7 @@ def _constant(value: Any) -> object:
 
 @functools.lru_cache(maxsize=8192)
 def digest(code: CodeType) -> str:
-    """Return a name for what a code object does, which is the same in every process of one Python version."""
+    """Return a name for what a code object does, which stays the same when its file is imported again."""
     signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags, code.co_varnames
     body = code.co_names, code.co_freevars, [_constant(value) for value in code.co_consts]
     handlers = getattr(code, "co_exceptiontable", b"")
@@ -119,14 +128,14 @@ def _is_stored(module: ModuleType, name: str) -> bool:
     return name in vars(module) and not any(name in vars(kind) for kind in type(module).__mro__)
 
 
-def resolve(function: FunctionType, chain: Source, fast_check: FastCheck) -> tuple[str, Any]:
-    """Follow a chain for as long as it goes through Python modules and plain dicts.
+def resolve(function: FunctionType, source: Source, fast_check: FastCheck) -> tuple[str, Any]:
+    """Follow a source for as long as it goes through Python modules and plain dicts.
 
     Returns:
         The part that was followed, in words, and the object that it ends at. What the code does with that object is
         covered by describing it. The object is NOT_STATE for a variable that lives only during the call.
     """
-    (step, name), *rest = chain
+    (step, name), *rest = source
     value, text = _start(function, step, name, fast_check), name
     for later, key in rest:
         if later == ATTRIBUTE and issubclass(type(value), ModuleType) and _is_stored(value, key):

@@ -1,4 +1,4 @@
-"""TensorMetas about a whole Program: its constants, its images, and what aliasing forbids."""
+"""What is true of a whole Program: its constants, its images, and what aliasing forbids."""
 
 from __future__ import annotations
 

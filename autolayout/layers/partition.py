@@ -27,7 +27,7 @@ class Layer:
         inputs: The values that it takes from the call. It reads attributes and constants where they are.
         matches: By name, each implementation that could compute it or a part of it, with its Match.
         barrier: Why torch's own operators for it need the original layout, or None.
-        passive: Whether it reads only sizes and numbers, and so takes its inputs in whichever layout they come.
+        shape_only: Whether it reads only sizes and numbers, and so takes its inputs in whichever layout they come.
         declined: By name, why each implementation that would have made a longer layer here did not.
     """
 

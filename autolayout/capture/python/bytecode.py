@@ -60,26 +60,26 @@ def _is_subscript(instruction: dis.Instruction) -> bool:
     return instruction.opname == "BINARY_SUBSCR" or (instruction.opname, instruction.argrepr) == ("BINARY_OP", "[]")
 
 
-def _chain_from(start: tuple[str, str], following: _Instructions) -> Source:
-    chain, position = [start], 0
+def _source_from(start: tuple[str, str], following: _Instructions) -> Source:
+    source, position = [start], 0
     while position + 1 < len(following):
         instruction = following[position]
         if instruction.opname in _ATTRIBUTE_LOADS:
-            chain.append((ATTRIBUTE, instruction.argval))
+            source.append((ATTRIBUTE, instruction.argval))
             position += 1
         elif (
             instruction.opname in _CONSTANT_LOADS
             and type(instruction.argval) in (str, int)
             and _is_subscript(following[position + 1])
         ):
-            chain.append((ITEM, instruction.argval))
+            source.append((ITEM, instruction.argval))
             position += 2
         else:
             break
-    return tuple(chain)
+    return tuple(source)
 
 
-def _import_chains(instructions: _Instructions, index: int) -> list[Source]:
+def _import_sources(instructions: _Instructions, index: int) -> list[Source]:
     """Return what an IMPORT_NAME binds. The two constants before it are its level and the names after ``import``."""
     name, level, members = (instructions[index - back].argval for back in (0, 2, 1))
     if not members:
@@ -158,12 +158,12 @@ def _load(instructions: _Instructions, index: int, code: str) -> Load | None:
     writes = name.startswith(("STORE", "DELETE"))
     following = () if writes else instructions[index + 1 : index + 40]
     if name == "IMPORT_NAME":
-        return Load(tuple(Read(CODE, code, chain) for chain in _import_chains(instructions, index)))
+        return Load(tuple(Read(CODE, code, source) for source in _import_sources(instructions, index)))
     if name in _CELL_USES:
-        return Load((Read(CODE, code, _chain_from((CELL, value), following)),), writes)
+        return Load((Read(CODE, code, _source_from((CELL, value), following)),), writes)
     if instruction.opcode in dis.hasname and name.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
-        chain = _chain_from((GLOBAL, value), following)
-        reads = [Read(CODE, code, chain)]
+        source = _source_from((GLOBAL, value), following)
+        reads = [Read(CODE, code, source)]
         if value in _READS_EVERYTHING:
             reads.append(EVERYTHING)
         if value in _TEXT_MAKERS:
@@ -172,7 +172,7 @@ def _load(instructions: _Instructions, index: int, code: str) -> Load | None:
             reads.append(Read(FEATURE, COMPARES_IDENTITY))
         if writes:
             return Load(tuple(reads), writes=True)
-        attribute = chain[1][1] if chain[1:] and chain[1][0] == ATTRIBUTE else ""
+        attribute = source[1][1] if source[1:] and source[1][0] == ATTRIBUTE else ""
         return Load(tuple(reads), False, value, _is_called(instructions, index), attribute)
     if instruction.opcode in dis.hasname:
         return _attribute_load(instructions, index)

@@ -1,7 +1,7 @@
 """Find what a traced run wrote to Python objects that outlive it.
 
-The ledger holds every object that the code so far could have got at. It grows just before each load runs, so it sees an
-object before any write to it. Between module calls it looks for changes, and notes when each happened.
+The tracker holds every object that the code so far could have got at. It grows just before each load runs, so it sees
+an object before any write to it. Between module calls it looks for changes, and notes when each happened.
 """
 
 from __future__ import annotations
@@ -27,17 +27,17 @@ def _same(first: Any, second: Any) -> bool:
     return text is not None and text == atom_text(second)
 
 
-def _contents(view: ObjectInfo) -> dict[str, Any]:
-    contents = {_LABEL: view.label} | view.parts | {f".{name}": item for name, item in view.named.items()}
-    if not view.selective:
-        contents[".keys()"] = tuple(view.parts)  # their order
+def _contents(info: ObjectInfo) -> dict[str, Any]:
+    contents = {_LABEL: info.label} | info.parts | {f".{name}": item for name, item in info.named.items()}
+    if not info.selective:
+        contents[".keys()"] = tuple(info.parts)  # their order
     return contents
 
 
 @dataclass(eq=False)
 class _Entry:
     value: Any
-    view: ObjectInfo
+    info: ObjectInfo
     contents: dict[str, Any]
 
 
@@ -69,7 +69,7 @@ class MutationTracker:
         self.reads = Reads(features={ASKS_TENSORS})
         self.time = 0
         self.may_have_changed = False
-        self._viewer = Inspector(self.reads)
+        self._inspector = Inspector(self.reads)
         self._noted: set[Read] = set()
         self._entries: dict[int, _Entry] = {}
         self._by_name: dict[str, list[_Entry]] = defaultdict(list)  # who has an attribute that was not loaded yet
@@ -93,11 +93,11 @@ class MutationTracker:
         self._noted.add(read)
         self.reads.add(read)
         if read.kind == ATTRIBUTE:
-            self.reach(*[entry.view.named.get(read.key) for entry in self._by_name.pop(read.key, ())])
+            self.reach(*[entry.info.named.get(read.key) for entry in self._by_name.pop(read.key, ())])
         elif read.kind != FEATURE:
             for entry in list(self._by_code[read.key] if read.kind == CODE else self._entries.values()):
                 self._update(entry)
-                self.reach(*entry.view.followed(self.reads.names).values())
+                self.reach(*entry.info.followed(self.reads.names).values())
 
     def reach(self, *values: Any) -> None:
         """Take in some objects, and all that the loads so far lead to from them."""
@@ -106,21 +106,21 @@ class MutationTracker:
             value = stack.pop()
             if id(value) in self._entries or atom_text(value) is not None:
                 continue
-            view, fast_check = self._view(value)
-            entry = self._entries[id(value)] = _Entry(value, view, _contents(view))
+            info, fast_check = self._inspect(value)
+            entry = self._entries[id(value)] = _Entry(value, info, _contents(info))
             self._watch(entry, fast_check)
-            for name in view.named.keys() - names:
+            for name in info.named.keys() - names:
                 self._by_name[name].append(entry)
-            for code in view.codes:
+            for code in info.codes:
                 self._by_code[code].append(entry)
-            stack += view.followed(names).values()
+            stack += info.followed(names).values()
 
-    def _view(self, value: Any) -> tuple[ObjectInfo, FastCheck]:
-        fast_check = self._viewer.fast_check = FastCheck()
-        return self._viewer.view(value), fast_check
+    def _inspect(self, value: Any) -> tuple[ObjectInfo, FastCheck]:
+        fast_check = self._inspector.fast_check = FastCheck()
+        return self._inspector.inspect(value), fast_check
 
     def _watch(self, entry: _Entry, fast_check: FastCheck) -> None:
-        if fast_check.has_more_than_tables() and not entry.view.is_module:
+        if fast_check.has_more_than_tables() and not entry.info.is_module:
             self._restless[id(entry)] = entry
         for table, version in zip(fast_check.tables, fast_check.versions, strict=True):
             if (id(entry), id(table)) not in self._known_tables:
@@ -130,17 +130,17 @@ class MutationTracker:
                 self._owners.append(entry)
 
     def _update(self, entry: _Entry) -> None:
-        view, fast_check = self._view(entry.value)
-        before, now = entry.contents, _contents(view)
+        info, fast_check = self._inspect(entry.value)
+        before, now = entry.contents, _contents(info)
         for step in before.keys() | now.keys():
-            if view.selective and (step not in before or step == _LABEL) and step[1:] not in view.named:
+            if info.selective and (step not in before or step == _LABEL) and step[1:] not in info.named:
                 continue  # first seen now, because more code has run
             old, new = before.get(step, MISSING), now.get(step, MISSING)
             if old is not new and not _same(old, new):
-                needs_name = view.selective or step[1:] in view.named or step[1:] in entry.view.named
+                needs_name = info.selective or step[1:] in info.named or step[1:] in entry.info.named
                 history = self._histories[id(entry.value)].setdefault(step, _History(old, needs_name))
                 history.later.append((self.time + 1, new))
-        entry.view, entry.contents = view, now
+        entry.info, entry.contents = info, now
         self._watch(entry, fast_check)
 
     def check(self, everything: bool = False) -> int:
@@ -170,9 +170,9 @@ class MutationTracker:
         changes = []
         for key in self._histories.keys() & walk.indices.keys():
             index = walk.indices[key]
-            view, edges = walk.views[index], walk.nodes[index].edges
+            info, edges = walk.infos[index], walk.nodes[index].edges
             for step, history in self._histories[key].items():
-                if history.needs_name and not (step in edges or step[1:] in names or view.whole):
+                if history.needs_name and not (step in edges or step[1:] in names or info.whole):
                     continue
                 values = [history.at(time) for time in (entered, left, float("inf"))]
                 if not all(_same(value, history.first) for value in values):

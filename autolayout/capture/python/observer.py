@@ -59,7 +59,7 @@ _UNSEEN = {
         for name in ("__iter__", "__len__", "__setitem__", "__delitem__", "__repr__")
     },
 }
-# How nn.Module calls forward and finds attributes. A description covers the tables that these read.
+# How nn.Module calls forward and finds attributes. A snapshot covers the tables that these read.
 _MODULE_MACHINERY = ("_wrapped_call_impl", "_call_impl", "inner", "__getattr__")
 _MODULE_WRITERS = ("__init__", "__setattr__", "__delattr__")
 _DYNAMO_INIT = "torch._dynamo.mutation_guard"  # from the first torch.compile on, it wraps Module.__init__
@@ -214,7 +214,7 @@ class Observer:
         for load in loads(caller.f_code).values():
             if load.global_name != "torch":
                 continue
-            name = load.reads[0].chain[-1][1]
+            name = load.reads[0].source[-1][1]
             if isinstance(name, str) and name.strip("_") in caller.f_code.co_name:
                 self._note(load.reads[0], caller)
 
@@ -296,7 +296,7 @@ class Observer:
             self.mutations.may_have_changed = True
         elif function.__name__ in purity.GRAD_MODE:
             tracer.frame.grad_sensitive = True
-        elif purity.flag_reader(function) is None:  # a description repeats the read of a flag
+        elif purity.flag_reader(function) is None:  # a snapshot repeats the read of a flag
             self._awaited.append((frame, tracer.calls))
 
     def _after_compiled(self, frame: FrameType, function: Any, succeeded: bool) -> None:

@@ -1,4 +1,4 @@
-"""Decide whether the Python state that a call read can be guarded, and describe it if so."""
+"""Decide whether the Python state that a call read can be guarded, and take a snapshot of it if so."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ class Unguardable(Exception):
 def _is_about(read: Read, step: str) -> bool:
     if read.kind == ATTRIBUTE:
         return step == f".{read.key}"
-    return bool(read.chain) and step.split(" ")[-1].replace("[", ".").split(".")[0] == read.chain[0][1]
+    return bool(read.source) and step.split(" ")[-1].replace("[", ".").split(".")[0] == read.source[0][1]
 
 
-def _source(frame: Frame, steps: list[str]) -> SourceLine | None:
+def _line_of(frame: Frame, steps: list[str]) -> SourceLine | None:
     """Return the line of the user's code that loaded the last of these steps."""
     places = [(read, code, line) for read, (code, line, library) in frame.reads.items() if not library]
     for step in reversed(steps):
@@ -48,21 +48,21 @@ def _check_objects(frame: Frame, walk: Walk, reads: Reads, mutations: MutationTr
         if not change.by_the_call:
             reason = f"reads {path_of(steps)}, which changes while the model runs"
         suggestion = "Return the value, pass it as an argument, or keep it in a buffer that is updated in place."
-        graph_break = GraphBreak(reason, _source(frame, steps), suggestion=suggestion)
+        graph_break = GraphBreak(reason, _line_of(frame, steps), suggestion=suggestion)
         raise Unguardable(graph_break, (id(walk.objects[change.index]), change.step))
-    for index, view in enumerate(walk.views):
-        if view.problem is not None:
+    for index, info in enumerate(walk.infos):
+        if info.problem is not None:
             steps = walk.steps_to(index)
-            reason = f"uses {path_of(steps)}, {view.problem}, whose state cannot be watched"
+            reason = f"uses {path_of(steps)}, {info.problem}, whose state cannot be watched"
             graph_break = GraphBreak(
-                reason, _source(frame, steps), suggestion="Use it outside forward, and pass the result."
+                reason, _line_of(frame, steps), suggestion="Use it outside forward, and pass the result."
             )
             raise Unguardable(graph_break, id(walk.objects[index]))
 
 
 def _check_code(frame: Frame, walk: Walk) -> None:
     """Require a way to every function that ran. Otherwise the code read something that the walk did not find."""
-    unreached = frame.followed - {code for view in walk.views for code in view.codes}
+    unreached = frame.followed - {code for info in walk.infos for code in info.codes}
     for read, (code, _, _) in frame.reads.items():
         if read.kind == CODE and read.key in unreached:
             reason = (
@@ -90,7 +90,7 @@ def _users_names(frame: Frame) -> frozenset[str]:
 
 
 def assumed_state(frame: Frame, mutations: MutationTracker) -> AssumedState:
-    """Describe the state that a finished call depends on.
+    """Take a snapshot of the state that a finished call depends on.
 
     Raises:
         Unguardable: If the call changed some of that state, or if some of it cannot be watched.
