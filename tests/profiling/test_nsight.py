@@ -1,6 +1,8 @@
 import csv
 import gzip
 import io
+import itertools
+import sys
 
 import pytest
 
@@ -66,6 +68,11 @@ FORMS = {
     "thousands apostrophes": table(number=grouped("'", ".")),
     "exponents": table(number="{:.5E}".format),
     "a row of sums": table() + "100.0,10000000,3730,,Total\n",
+    "a row of sums that counts the names": table() + "Total,10000000,3730,,4\n",
+    "a row of sums in German": table() + "100.0,10000000,3730,2681.0,Ergebnis\n",
+    "a row of sums without its percentage": table() + ",10000000,3730,,All kernels\n",
+    "a row of sums at the top": table().replace("\n", "\n100.0,10000000,3730,,Grand Total\n", 1),
+    "repeated headers": "".join(f"{','.join(HEADER)}\n{row}\n" for row in table().splitlines()[1:]),
     "a label before the sums": table() + "Total,10000000\n",
 }
 
@@ -97,13 +104,13 @@ def test_the_report_gives_the_share_and_charges_no_layer(read):
     report = read(table())
     assert report["before"]["transposes"]["by_module"] == {}
     for text in (Report(report).to_markdown(), Report(report).to_html()):
-        for tensor_meta in (
+        for fact in (
             "20.0% of kernel time",
             "2,520 transposes",
             "cannot be charged to layers",
             "half precision",
         ):
-            assert tensor_meta in text
+            assert fact in text
 
 
 def one_row(time, count="2", title="Total Time (ns)", percent="100"):
@@ -128,6 +135,14 @@ def test_the_other_cells_show_which_mark_is_the_decimal_one(read, percent, time_
         (table().replace("7500000", "7,500,000"), "line 2 has 7 cells under 5 columns"),
         (table()[:-12], "line 5 ends inside quotes"),
         (table() + "0.1,5000,2\n", "line 6: the row names no kernel"),
+        (table() + "25.0,2500000,932,,Mittelwert\n", "add up to 125"),
+        (table() + ",10000000,4,,Ergebnis\n", "line 6: 'Ergebnis' .* may be their sum"),
+        (table() + "75.0,7500000,1200,,gemm Total\n", "line 6: the row names no kernel"),
+        (one_row("5", title="Total Time (\N{MICRO SIGN}s)").encode("cp1252"), "unit in .* is not known"),
+        *((one_row("5", title=f"Total Time ({unit})"), "is not known") for unit in ("?s", "min", "ps", "cycles")),
+        (one_row("5", title="Total Times"), "needs the columns"),
+        (one_row("5.25", title="Total Time"), "cannot be nanoseconds"),
+        ("Kernel Statistics (microseconds)\n" + one_row("5", title="Total Time"), "mentions 'microseconds'"),
         (table() + ",,,,gemm\n", "line 6: '' under Total Time"),
         (table() + table(), "line 7 is in a second kernel summary"),
         (table([*HEADER[:3], "Total Time (ms)", "Name"]), "columns .* are ambiguous"),
@@ -157,6 +172,33 @@ def test_a_table_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(nsight, "MAX_BYTES", 100)
     with pytest.raises(InputError, match="larger than"):
         read(table())
+
+
+@pytest.mark.parametrize("percents", [("50.0", "30.0", "20.0"), ("", "", "")])
+def test_a_kernel_that_takes_half_of_the_time_is_no_sum(read, percents):
+    rows = "{},5000,1,gemm\n{},3000,1,relu\n{},2000,1,nchwToNhwcKernel\n".format(*percents)
+    assert read("Time (%),Total Time (ns),Instances,Name\n" + rows)["before"]["kernels"] == {"count": 3, "time_us": 10}
+
+
+@pytest.mark.parametrize("filler", ["\n \n,,,\n", "Total Time (ns),Instances,Name\n", "{sum},1,Total\n"])
+def test_the_work_is_linear_in_the_rows(tmp_path, filler):
+    def lines_run(rows):
+        text = "".join(f"1000,1,k{row}\n" + filler.format(sum=1000 * (row + 1)) for row in range(rows))
+        (tmp_path / "k.csv").write_text("Total Time (ns),Instances,Name\n" + text)
+        events, previous = itertools.count(), sys.gettrace()
+
+        def count(*_):
+            next(events)
+            return count
+
+        sys.settrace(count)
+        try:
+            assert len(nsight.read_summary(tmp_path / "k.csv")) == rows
+        finally:
+            sys.settrace(previous)
+        return next(events)
+
+    assert lines_run(400) < 4.5 * lines_run(100)
 
 
 def test_a_table_without_rows_is_not_measured(read):
