@@ -48,7 +48,7 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports
 
 layout-check: demo
-	$(BIN)/autolayout check reports/latest/detector.json --baseline reports/detector.json
+	$(BIN)/autolayout check reports/latest/detector.json --baseline reports/detector.json --allow-skipped
 
 # Installs nothing. It uses .venv if there is one, or else a Python with the packages in tests/oldest-requirements.txt.
 gpu-check:

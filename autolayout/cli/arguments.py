@@ -10,6 +10,7 @@ from typing import NoReturn
 from autolayout import __version__
 from autolayout.cli.shapes import InputSpec, parse_input
 from autolayout.errors import InputError
+from autolayout.report.gate import SHARE_DROP
 from autolayout.report.wording import printable
 
 _NEEDS_A_MODEL = (
@@ -24,6 +25,7 @@ _NEEDS_A_MODEL = (
     "plan",
     "tensorboard",
 )
+_LEAD_WITH_CHANGES = "start the report with what changed since this one"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -92,6 +94,7 @@ def _profile(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="read a torch.profiler trace, an Nsight kernel summary (CSV) or a folder of them, and run no model",
     )
+    add("--baseline", metavar="OLD.json", help=_LEAD_WITH_CHANGES)
     add("--out", default="reports", metavar="DIR", help="the report's folder (default: reports)")
     add("--name", help="writes NAME.html, NAME.json and NAME.md (default: from the model or the trace)")
     add("-v", "--verbose", action="store_true", help="show autolayout's log on stderr, with tracebacks")
@@ -99,6 +102,7 @@ def _profile(parser: argparse.ArgumentParser) -> None:
 
 def _show(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("report", metavar="REPORT.json")
+    parser.add_argument("--baseline", metavar="OLD.json", help=_LEAD_WITH_CHANGES)
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--steps", action="store_true", help="list the model's layers in run order")
     what.add_argument("--format", choices=("text", "markdown", "html"), default="text", help="default: text")
@@ -139,7 +143,18 @@ def _check(parser: argparse.ArgumentParser) -> None:
         "--max-slowdown",
         type=percent,
         metavar="PERCENT",
-        help="also compare times with the baseline's, if the environments are alike",
+        help="also compare times with the baseline's; the environments must be alike",
+    )
+    add(
+        "--max-share-drop",
+        type=percent,
+        metavar="POINTS",
+        help=f"how far a program's share may fall below the baseline's (default: {SHARE_DROP:g})",
+    )
+    add(
+        "--allow-skipped",
+        action="store_true",
+        help="pass although part of the baseline cannot be compared, as on another processor",
     )
 
 
@@ -150,10 +165,13 @@ def _check_together(args: argparse.Namespace) -> None:
         if value == "":
             raise InputError(f"{_spelling(key)} is empty")
     if args.command == "check" and not args.baseline:
-        if args.max_slowdown is not None:
-            raise InputError("--max-slowdown needs --baseline")
+        for key in ("max_slowdown", "max_share_drop"):
+            if vars(args)[key] is not None:
+                raise InputError(f"{_spelling(key)} needs --baseline")
         if args.remaining_only and args.max_transpose_share is None and args.min_speedup is None:
             raise InputError("--remaining-only needs --baseline")
+    if args.command == "show" and args.steps and args.baseline:
+        raise InputError("--steps lists one report's layers, so it does not take --baseline")
     if args.command != "profile":
         return
     given = [key for key in ("model", *_NEEDS_A_MODEL) if vars(args)[key] is not None and vars(args)[key] is not False]

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from autolayout.cli import arguments
 from autolayout.errors import InputError
-from autolayout.report import Report, check_writable, files, gate, markdown, schema, summary, terminal
+from autolayout.report import Report, check_writable, comparison, files, gate, markdown, schema, summary, terminal
 from autolayout.report.wording import printable, shareable
 
 logger = logging.getLogger(__name__)
@@ -88,6 +88,7 @@ def _profile(args: argparse.Namespace, argv: list[str]) -> int:
     target = os.path.join(args.out, args.name or _default_name(args))
     paths = files.report_paths(target)
     check_writable(target)
+    baseline = Report.load(args.baseline) if args.baseline else None
     if args.trace:
         from autolayout.profiling.traces import trace_report
 
@@ -98,6 +99,8 @@ def _profile(args: argparse.Namespace, argv: list[str]) -> int:
 
         report = optimize(args)
     report = Report({**report.data, "command": shlex.join(["autolayout", *shareable(argv)])})
+    if baseline is not None:
+        report = report.compared_with(baseline)
     report.save(target)
     _append_to_step_summary(report.to_markdown())
     render = terminal.details if args.trace else terminal.verdict
@@ -123,6 +126,8 @@ def _check_model_files(args: argparse.Namespace) -> None:
 
 def _show(args: argparse.Namespace) -> int:
     report = Report.load(args.report)
+    if args.baseline:
+        report = report.compared_with(Report.load(args.baseline))
     if args.format == "text" and report.data.get("kind") == "program":
         if args.steps:
             raise InputError(f"{args.report} is the report of a program, which lists no steps; leave --steps out")
@@ -139,8 +144,7 @@ def _show(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    saved = Report.load(args.report)
-    report = schema.complete(saved.data)
+    report = schema.complete(Report.load(args.report).data)
     baseline = schema.complete(Report.load(args.baseline).data) if args.baseline else None
     result = gate.check(
         report,
@@ -150,8 +154,12 @@ def _check(args: argparse.Namespace) -> int:
         min_speedup=args.min_speedup,
         max_slowdown=args.max_slowdown,
         remaining_only=args.remaining_only,
+        max_share_drop=args.max_share_drop,
+        allow_skipped=args.allow_skipped,
     )
-    _append_to_step_summary(markdown.gate(result, summary.name(report), saved.to_markdown()))
+    figures = comparison.changed_figures(report, baseline) if baseline else []
+    folded = Report({**report, "changes": None}).to_markdown()
+    _append_to_step_summary(markdown.gate(result, summary.name(report), figures, folded))
     _print(terminal.gate(result))
     return GATE_FAILED if result.failures else FINE
 

@@ -21,6 +21,7 @@ from torch import nn
 
 from autolayout.cli.shapes import InputSpec
 from autolayout.errors import InputError
+from autolayout.report.wording import shareable
 
 _FORMS = "file.py:name, package.module:name, torchvision:NAME, timm:NAME or hf:NAME"
 
@@ -142,6 +143,9 @@ def _own(spec: str) -> Loaded:
         model, sample = found
     if not isinstance(model, nn.Module):
         raise InputError(f"{spec} gave a {type(model).__name__}, not a torch.nn.Module or (module, sample_input)")
+    if name != type(model).__name__:
+        # A function is called `build` or the like in every file, and its class may be Sequential.
+        name = f"{type(model).__name__} ({shareable([spec])[0]})"
     return Loaded(model, name, sample)
 
 

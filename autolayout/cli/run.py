@@ -63,7 +63,7 @@ def _optimize_on(device: devices.Device, args: argparse.Namespace) -> Report:
             raise InputError(f"{error} (The input shape {guessed} was a guess; set it with --input-shape.)") from error
         raise
     data = autolayout.report_of(fast).data
-    return Report({**data, "model": {**data["model"], "name": loaded.name}})
+    return Report({**data, "model": {**data["model"], "name": loaded.name if args.model else "detector"}})
 
 
 def _device(name: str | None) -> devices.Device:

@@ -10,11 +10,11 @@ from autolayout.report.schema import Record
 Gains = dict[str, tuple[int, int]]  # for each layer, the baseline's count and the report's
 
 
-def new_entries(report: Record, baseline: Record, part: str, conversions_may_move: bool = False) -> list[Record]:
+def new_entries(structure: Record, baseline: Record, part: str, conversions_may_move: bool = False) -> list[Record]:
     """Return the entries of `structure[part]` that have no counterpart in the baseline.
 
     Args:
-        report, baseline: Completed records.
+        structure, baseline: The `structure` of a call, and that of the same call in the baseline.
         part: `"barriers"`, `"conversions"` or `"untraced"`.
         conversions_may_move: Pair any two conversions to the same layout that are left over. A layer that is added at
             the edge of a region takes the conversion there over from its neighbour.
@@ -38,7 +38,7 @@ def new_entries(report: Record, baseline: Record, part: str, conversions_may_mov
     ]
     if part == "conversions" and conversions_may_move:
         keys.append(lambda entry: entry["to"])
-    new, old = report["structure"][part], baseline["structure"][part]
+    new, old = structure[part], baseline[part]
     for key in keys:
         new, old = _unmatched(new, old, key), _unmatched(old, new, key)
     return new

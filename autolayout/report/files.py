@@ -20,13 +20,15 @@ MAX_BYTES = 200 * 2**20
 # Parsing takes many times a file's size in memory, so a file larger than this must start like a report.
 _HEAD_BYTES = 4 * 2**20
 _SUFFIXES = (".html", ".json", ".md")
-# How each file of a report starts. The JSON's second form is with its keys sorted.
+# How each file of a report starts. The JSON's other forms are with its keys sorted.
 _STARTS = {
     ".html": re.compile(r"<!doctype html>.{,1000}<title>[^<]*: autolayout report</title>", re.DOTALL | re.IGNORECASE),
     ".md": re.compile(r"## autolayout: (`[^`\n]*`|<code>.*</code>|)(\s+\*\*|\. (Check|Nothing was checked))"),
     ".json": re.compile(
         r'\{\s*("format"\s*:\s*\d+\s*,\s*"kind"\s*:\s*"(optimize|profile|trace|program)"'
-        r'|"after"\s*:\s*(\{\s*"copies"|null\s*,\s*"before"\s*:\s*\{\s*"copies"))'
+        r'|"after"\s*:\s*(null\s*,\s*"before"\s*:\s*)?\{\s*"copies"'
+        r'|.{,100000}?"format"\s*:\s*\d+\s*,\s*"kind"\s*:\s*"program")',
+        re.DOTALL,
     ),
 }
 

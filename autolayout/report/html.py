@@ -64,16 +64,18 @@ def _call(report: Record, call: calls.PlannedCall, max_rows: int, max_candidates
     }
 
 
-def _charts(report: Record) -> dict[str, list[Bar]]:
+def _charts(report: Record) -> dict[str, tuple[list[Bar], str]]:
+    """Return each chart's bars and caption, by its title."""
     charts = {}
     if report["speedup"] and report["speedup"]["times_us"]["original"]:
         applied = not report["plan"] or report["plan"]["applied"]
-        charts["Time of one step"] = _bars(_step_times(report["speedup"], applied))
+        charts["Time of one step"] = _bars(_step_times(report["speedup"], applied)), summary.step_caption(report)
     sides = {"Kernels": report["before"]}
     if report["plan"]:
         sides = {"Before": report["before"], "After": report["after"]}
     if any(profile and profile["measured"] for profile in sides.values()):
-        charts["Kernel time"] = _bars([_kernel_time(label, profile) for label, profile in sides.items()])
+        bars = _bars([_kernel_time(label, profile) for label, profile in sides.items()])
+        charts["Kernel time"] = bars, summary.profile_caption(report)
     return charts
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from autolayout.report import calls, summary, wording
-from autolayout.report.gate import GateResult
+from autolayout.report.gate_result import Failure, GateResult
 from autolayout.report.schema import Record
 
 # GitHub refuses a comment over 65,536 characters, and people stop reading long before.
@@ -24,6 +24,7 @@ def render(report: Record) -> str:
     """Return the Markdown of a completed record."""
     blocks = [
         f"## autolayout: {code(report['model']['name'])}",
+        *changes(report),
         bold(summary.verdict(report)),
         " · ".join(map(escape, summary.context(report))),
         figure_table(summary.figures(report)),
@@ -45,19 +46,44 @@ def render(report: Record) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def gate(result: GateResult, name: str, report: str) -> str:
-    """Return the gate's result, with the report's Markdown folded beneath it."""
-    lines = []
-    for failure in result.failures[:_FAILURES]:
-        layer = f"{code(failure.layer)}: " if failure.layer else ""
-        parts = [f"- **Failed:** {layer}{prose(failure.message)}", _source(failure.source), prose(failure.suggestion)]
-        lines.append("<br>".join(filter(None, parts)))
-    if len(result.failures) > _FAILURES:
-        lines.append(f"- and {len(result.failures) - _FAILURES:,} more in the job's log")
+def gate(result: GateResult, name: str, figures: Sequence[Record], report: str) -> str:
+    """Return the gate's result and the figures that changed, with the report's Markdown folded beneath them."""
+    lines = _failures(result.failures, "**Failed:** ", "the job's log")
     lines += [f"- Passed: {prose(text)}" for text in result.passes]
     lines += [f"- Note: {prose(text)}" for text in result.notes]
     title = f"## autolayout: {code(name)}. {result.headline}"
-    return "\n\n".join([title, "\n".join(lines), folded("Report", report)]) + "\n"
+    return "\n\n".join(filter(None, [title, _changed(figures), "\n".join(lines), folded("Report", report)])) + "\n"
+
+
+def changes(report: Record) -> list[str]:
+    """Return the blocks that say what changed since the baseline, for a record that was compared with one."""
+    found = report["changes"]
+    if not found:
+        return []
+    lines = _failures(summary.regressions(report), "", "the HTML report")
+    lines += [f"- Note: {prose(text)}" for text in found["notes"][:_FAILURES]]
+    return list(
+        filter(None, [f"**{escape(found['headline'])}.**", _changed(found["figures"]), "\n".join(lines), "---"])
+    )
+
+
+def _changed(figures: Sequence[Record]) -> str:
+    rows = [
+        (prose(row["label"]), escape(row["old"]), f"**{escape(row['new'])}**{wording.TRENDS[row['tone']]}")
+        for row in sorted(figures, key=lambda row: row["tone"] == "plain")
+    ]
+    return table(("What changed", "Baseline", "Now"), rows, right=(1, 2)) if rows else ""
+
+
+def _failures(failures: Sequence[Failure], label: str, rest: str) -> list[str]:
+    lines = []
+    for failure in failures[:_FAILURES]:
+        layer = f"{code(failure.layer)}: " if failure.layer else ""
+        parts = [f"- {label}{layer}{prose(failure.message)}", _source(failure.source), prose(failure.suggestion)]
+        lines.append("<br>".join(filter(None, parts)))
+    if len(failures) > _FAILURES:
+        lines.append(f"- and {len(failures) - _FAILURES:,} more in {rest}")
+    return lines
 
 
 def _plan(report: Record) -> list[str]:
@@ -65,6 +91,8 @@ def _plan(report: Record) -> list[str]:
     parts = {"Kernels": "kernels", "Transposes": "transposes", "Layout copies": "copies"}
     rows = [(label, wording.stat(before[key]), wording.stat(after.get(key))) for label, key in parts.items()]
     blocks = [table(("", "Before", "After"), rows, right=(1, 2))]
+    if caption := summary.profile_caption(report):
+        blocks.append(prose(caption))
     if listed := summary.call_rows(report):
         cells = [(code(row.call), row.count, row.in_graph, escape(row.verdict.headline)) for row in listed]
         blocks += ["### Calls", table(("Call", "Count", "Convolutions in a graph", "Result"), cells, right=(1, 2))]

@@ -168,6 +168,7 @@ def to_html(report: Record) -> str:
         command=_command(report),
         environment=html.environment_facts(report),
         context=summary.machine(report),
+        changes=report["changes"],
         verdict=verdict(report),
         figures=figures(report),
         notices=notices(report),
@@ -183,6 +184,7 @@ def to_markdown(report: Record) -> str:
     code, prose = markdown.code, markdown.prose
     blocks = [
         f"## autolayout: {code(summary.name(report))}",
+        *markdown.changes(report),
         markdown.bold(verdict(report)),
         " · ".join(map(markdown.escape, summary.machine(report))),
         markdown.figure_table(figures(report)),
@@ -206,7 +208,8 @@ def to_markdown(report: Record) -> str:
 def to_text(report: Record) -> str:
     """Return a completed record for a terminal."""
     found = verdict(report)
-    lines = [f"{summary.name(report)}: {found.headline}", *terminal.wrap(found.detail, "  "), ""]
+    lines = terminal.changes(report)
+    lines += [f"{summary.name(report)}: {found.headline}", *terminal.wrap(found.detail, "  "), ""]
     lines += terminal.table((figure.label, figure.value, figure.note) for figure in figures(report))
     lines += [f"  {notice.headline}. {notice.detail}" for notice in notices(report)]
     if models := _models(report):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autolayout.errors import InputError
-from autolayout.report import files, html, markdown, program, schema, terminal
+from autolayout.report import comparison, files, html, markdown, program, schema, terminal
 
 
 class Report:
@@ -55,6 +55,11 @@ class Report:
             InputError: A file cannot be written, or exists and is not a report.
         """
         return files.write_report(path, self.data, self.to_html(), self.to_markdown())
+
+    def compared_with(self, baseline: Report) -> Report:
+        """Return this report with what changed since an earlier one. Its renderings lead with that."""
+        changes = comparison.changes_since(schema.complete(self.data), schema.complete(baseline.data))
+        return Report({**self.data, "changes": changes})
 
     def to_html(self) -> str:
         """Return the whole report as one offline page."""

@@ -34,7 +34,8 @@ def gains(report: Record, baseline: Record, part: str) -> tuple[changes.Gains, c
     if part == "copies":
         # A conversion stands between two layers, so a choice for one module moves the copies of its neighbours.
         moved = report["after"]["copies"]["count"] <= baseline["after"]["copies"]["count"]
-        if moved or (explained and "measured" in (report["plan"]["strategy"], baseline["plan"]["strategy"])):
+        timed = "measured" in (report["plan"]["strategy"], baseline["plan"]["strategy"])
+        if moved or (explained and timed) or _gained_a_conversion(report, baseline):
             untraced = {entry["module"] for entry in (report["structure"] or {}).get("untraced", [])}
             explained |= new.keys() - untraced
         if not moved:
@@ -44,6 +45,12 @@ def gains(report: Record, baseline: Record, part: str) -> tuple[changes.Gains, c
         {name: counts for name, counts in gained.items() if name not in explained},
         {name: counts for name, counts in gained.items() if name in explained},
     )
+
+
+def _gained_a_conversion(report: Record, baseline: Record) -> bool:
+    """Return whether there is a new conversion. It fails at the line that causes it, which is not where it runs."""
+    new, old = report["structure"], baseline["structure"]
+    return bool(new and old and changes.new_entries(new, old, "conversions", conversions_may_move=True))
 
 
 def _new_copies_of_the_original(report: Record, baseline: Record) -> set[str]:

@@ -92,6 +92,19 @@ _VERDICT = {
     "sample_size_only": _Optional(bool, False),
     "unchecked": _list(str),
 }
+_STRUCTURE = _Optional({
+    "barriers": _list({**_BLAME, "op": _TEXT}),
+    "untraced": _list({**_BLAME, "type": _TEXT, "time_us": _TIME}),
+    "conversions": _list(_CONVERSION),
+})  # fmt: skip
+_TONE = _Optional(("good", "plain", "warning"), "plain")
+_CHANGES = _Optional({
+    "headline": str,
+    "tone": _TONE,
+    "figures": _list({"label": str, "old": str, "new": str, "tone": _TONE}),
+    "regressions": _list({"message": str, "layer": _TEXT, "source": _SOURCE, "suggestion": _TEXT}),
+    "notes": _list(str),
+})  # fmt: skip
 _CALL = {
     **_VERDICT,
     "method": _METHOD,
@@ -102,6 +115,7 @@ _CALL = {
     "convolutions": _COUNT,
     "convolutions_in_graph": _COUNT,
     "untraced": _list(str),
+    "structure": _STRUCTURE,
     "details": _Optional(_SECTIONS),
 }
 _PLAN = {
@@ -138,11 +152,8 @@ _REPORT = {
         }),
         "advice": _list(str),
     }),
-    "structure": _Optional({
-        "barriers": _list({**_BLAME, "op": _TEXT}),
-        "untraced": _list({**_BLAME, "type": _TEXT, "time_us": _TIME}),
-        "conversions": _list(_CONVERSION),
-    }),
+    "structure": _STRUCTURE,
+    "changes": _CHANGES,
     "steps": _list({
         "name": str, "type": _TEXT, "inputs": _list(str), "outputs": _list(str),
         "parameters": _COUNT, "layout": _TEXT, "time_us": _TIME,
@@ -156,6 +167,7 @@ _KIND_OF_CALL = {
 }  # fmt: skip
 _PROGRAM_REPORT = {
     "kind": ("program",),
+    "changes": _CHANGES,
     "environment": _Optional(_ENVIRONMENT, {}),
     "program": {
         "command": _list(str),

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from autolayout.report import calls, wording
+from autolayout.report.gate_result import Failure
 from autolayout.report.schema import Record
 
 
@@ -74,6 +75,18 @@ def share(profile: Record | None, part: str = "transposes") -> float | None:
     return 100 * profile[part]["time_us"] / profile["kernels"]["time_us"]
 
 
+def fast_share(report: Record) -> float | None:
+    """Return the percentage of a program's convolution calls that ran fast, or None if there were none."""
+    counts = report["program"]["convolution_calls"]
+    return 100 * counts["optimized"] / counts["total"] if counts["total"] else None
+
+
+def fast_share_text(report: Record) -> str:
+    """Return `fast_share` as the renderings spell it."""
+    counts = report["program"]["convolution_calls"]
+    return wording.fraction(counts["optimized"], counts["total"])
+
+
 def verdict(report: Record) -> Statement:
     """Return the verdict on the main call's plan or, for a report without a plan, on its transposes."""
     plan, before = report["plan"], report["before"]
@@ -83,6 +96,12 @@ def verdict(report: Record) -> Statement:
         return Statement("Transposes were not measured", wording.sentence(before["reason"]), "warning")
     kernels = wording.plural(before["kernels"]["count"], "kernel")
     if not before["transposes"]["count"]:
+        other = (share(before, "copies") or 0) + (share(before, "other_layout") or 0)
+        if other >= 1:
+            detail = (
+                f"None among {kernels}, but copies and other layout work take {wording.percent(other)} of the time."
+            )
+            return Statement("No layout transposes", detail, "plain")
         return Statement("No layout transposes", f"None among {kernels}.", "good")
     detail = (
         f"{wording.plural(before['transposes']['count'], 'transpose')} among {kernels}: "
@@ -210,12 +229,42 @@ def speed_figures(call: Record) -> list[Figure]:
         if not speedup:
             found.append(Figure(label, wording.NOT_MEASURED, "no race was run"))
         elif speedup[key]:
-            found.append(Figure(label, f"{speedup[key]['median']:.2f}x", wording.interval(speedup[key])))
+            note = wording.interval(speedup[key])
+            if speedup[key]["high"] < 1:
+                note += f"; {rival} is faster"
+            found.append(Figure(label, f"{speedup[key]['median']:.2f}x", note))
         elif speedup["one_liner_error"]:
             found.append(Figure(label, "it fails", wording.shorten(speedup["one_liner_error"], 140)))
         else:
             found.append(Figure(label, wording.NOT_MEASURED))
     return found
+
+
+def profile_caption(report: Record) -> str:
+    """Return how to read the kernel times before and after, above all where they point against the verdict."""
+    before, after = report["before"], report["after"]
+    if not report["plan"] or not before["measured"] or not after or not after["measured"]:
+        return ""
+    if not report["plan"]["applied"]:
+        return "The plan is not used, so both profiles are of the model's own code, and differ only by noise."
+    method = "one step, run layer by layer under the profiler, which slows it"
+    if after["kernels"]["time_us"] <= before["kernels"]["time_us"]:
+        return f"Kernel times are from {method}. They show where the time goes, not the speed-up."
+    if not report["speedup"]:
+        return f'Kernel time rose, but it is from {method}. Only a race, as `strategy="measured"` runs, can tell.'
+    return f"Kernel time rose, but it is from {method}. The speed-up is from many whole steps without the profiler."
+
+
+def step_caption(report: Record) -> str:
+    """Return a word on the step times if their ratio is not the speed-up."""
+    times, median = report["speedup"]["times_us"], report["speedup"]["vs_original"]["median"]
+    if (
+        times["original"]
+        and times["autolayout"]
+        and abs(times["original"] / times["autolayout"] - median) > median / 10
+    ):
+        return "The machine's speed varied. The speed-up compares the steps of each round, so that cancels out."
+    return ""
 
 
 def _plan_figures(report: Record) -> list[Figure]:
@@ -231,7 +280,7 @@ def _transposes_figure(before: Record, after: Record | None) -> Figure:
     if not after or not after["transposes"]:
         return Figure("Transposes", f"{old:,} → {wording.NOT_MEASURED}", after["reason"] if after else "")
     new = after["transposes"]["count"]
-    change = f"{old - new:,} removed" if new <= old else f"{new - old:,} more"
+    change = f"{old - new:,} removed" if new <= old else f"{new - old:,} more, as a plan is chosen for its time"
     shares = f"{wording.percent(share(before))} to {wording.percent(share(after))} of kernel time"
     return Figure("Transposes", f"{old:,} → {new:,}", f"{change}; {shares}")
 
@@ -318,6 +367,12 @@ def describe_conversion(conversion: Record) -> str:
     """Return a conversion in a few words, as in `conv2d: 4x3x128x128 to channels_last`."""
     change = f"{wording.shape(conversion['shape'])} to {conversion['to']}".strip()
     return f"{conversion['op']}: {change}" if conversion["op"] else change
+
+
+def regressions(report: Record) -> list[Failure]:
+    """Return the regressions in a record's `changes`."""
+    entries = report["changes"]["regressions"]
+    return [Failure(each["message"], each["layer"], each["source"], each["suggestion"]) for each in entries]
 
 
 def next_steps(report: Record) -> list[str]:

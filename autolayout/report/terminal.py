@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Container, Iterable, Sequence
 
 from autolayout.report import calls, summary, wording
-from autolayout.report.gate import GateResult
+from autolayout.report.gate_result import Failure, GateResult
 from autolayout.report.schema import Record
 
 ROWS = 8
@@ -55,22 +55,38 @@ def steps(report: Record) -> str:
 
 def gate(result: GateResult) -> str:
     """Return the gate's failures, passes and notes, with its headline last."""
-    lines = []
-    for failure in result.failures:
-        layer = f"{failure.layer}: " if failure.layer else ""
-        lines.append(f"FAIL  {layer}{failure.message}")
-        if failure.source:
-            lines.append(f"      {wording.location(failure.source)}: {failure.source['code']}")
-        if failure.suggestion:
-            lines += wrap(failure.suggestion, "      ")
+    lines = _failures(result.failures, "FAIL  ")
     lines += [f"ok    {text}" for text in result.passes]
     lines += [f"note  {text}" for text in result.notes]
     return join([*lines, "", result.headline])
 
 
+def changes(report: Record) -> list[str]:
+    """Return the lines that say what changed since the baseline, for a record that was compared with one."""
+    found = report["changes"]
+    if not found:
+        return []
+    rows = [(row["label"], row["old"], "→", row["new"] + wording.TRENDS[row["tone"]]) for row in found["figures"]]
+    regressions = summary.regressions(report)
+    lines = [found["headline"], *table(rows, right=(1,)), *_failures(regressions[:ROWS], "  "), *more(regressions)]
+    return [*lines, *(line for note in found["notes"] for line in wrap(note, "  ")), ""]
+
+
+def _failures(failures: Sequence[Failure], lead: str) -> list[str]:
+    lines = []
+    for failure in failures:
+        layer = f"{failure.layer}: " if failure.layer else ""
+        lines.append(f"{lead}{layer}{failure.message}")
+        if failure.source:
+            lines.append(f"      {wording.location(failure.source)}: {failure.source['code']}")
+        lines += wrap(failure.suggestion, "      ")
+    return lines
+
+
 def _verdict(report: Record) -> list[str]:
     found = summary.verdict(report)
-    lines = [f"{report['model']['name']}: {found.headline}", "  " + " | ".join(summary.context(report))]
+    lines = changes(report)
+    lines += [f"{report['model']['name']}: {found.headline}", "  " + " | ".join(summary.context(report))]
     lines += [*wrap(found.detail, "  "), ""]
     lines += table((figure.label, figure.value, figure.note) for figure in summary.figures(report))
     for index, call in enumerate(calls.planned_calls(report)):

@@ -10,6 +10,7 @@ from pathlib import Path
 from autolayout.report.schema import Record
 
 NOT_MEASURED = "not measured"
+TRENDS = {"good": " (better)", "plain": "", "warning": " (worse)"}  # after a figure that changed, by its tone
 # Controls move a terminal's cursor, format characters reorder text, and separators end a Markdown table's row.
 _INVISIBLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 _SECRET_FLAG = re.compile(r"(.*[-_.+])?(token|password|passwd|secret|(api|access|secret)[-_]?key)", re.IGNORECASE)

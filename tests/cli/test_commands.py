@@ -46,6 +46,33 @@ def test_check_exits_with_3_and_lists_every_failure(command):
     assert (result.code, result.out.count("FAIL")) == (3, 2)
 
 
+def test_a_program_s_report_is_shown_and_gated(command):
+    Report(records.program()).save("old")
+    Report(records.program(700)).save("new")
+    assert "90.0% of the convolution calls ran fast" in command("show", "old.json").out
+    assert command("show", "old.json", "--steps").code == 1
+    assert command("show", "new.json", "--baseline", "old.json").out.startswith("1 regression")
+    assert [command("check", "old.json", "--min-share", share).code for share in ("90%", "91")] == [0, 3]
+    assert command("check", "new.json", "--baseline", "old.json").code == 3
+    assert command("check", "new.json", "--baseline", "old.json", "--max-share-drop", "25").code == 0
+
+
+def test_a_gate_that_cannot_be_applied_passes_only_with_the_flag(command):
+    data = records.optimized()
+    data["environment"]["device_name"] = "Another CPU"
+    Report(data).save("other")
+    assert command("check", "r.json", "--baseline", "other.json").code == 3
+    assert command("check", "r.json", "--baseline", "other.json", "--allow-skipped").code == 0
+
+
+def test_profile_compares_with_the_report_that_it_replaces(command):
+    command("profile", "--trace", "été 1.json", "--name", "t")
+    Path("more.json").write_text(Path("été 1.json").read_text().replace("gemm", "nhwcToNchwKernel"))
+    command("profile", "--trace", "more.json", "--name", "t", "--baseline", "reports/t.json")
+    text = Path("reports/t.md").read_text("utf-8")
+    assert text.index("| Transposes | 1 | **2** (worse) |") < text.index("Transposes take")
+
+
 def test_a_trace_is_reported_with_no_absolute_path(command, workplace):
     result = command("profile", "--trace", workplace / "été 1.json", f"--out={workplace.parent / 'out'}")
     assert result.code == 0

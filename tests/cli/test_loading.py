@@ -48,6 +48,11 @@ def test_classes_instances_and_factories_get_a_shape_from_their_first_layer(name
     assert sample_of(f"my zoo.py:{name}").shape == (4, 5, 224, 224)
 
 
+def test_the_name_says_which_model_a_function_built(workplace):
+    assert models.load("my zoo.py:Net").name == "Net"
+    assert models.load(f"{workplace}/my zoo.py:factory").name == "Net (my zoo.py:factory)"
+
+
 def test_a_factorys_sample_is_used_unless_a_shape_is_given():
     assert torch.equal(sample_of("my zoo.py:with_sample"), torch.ones(1, 5, 9, 9))
     assert sample_of("my zoo.py:with_sample", "2x5x7x7").shape == (2, 5, 7, 7)

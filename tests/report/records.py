@@ -237,6 +237,15 @@ def with_calls():
     return data
 
 
+def trained():
+    """A plan for a model in train mode, whose inference is a call of its own."""
+    data = optimized(modes=("training", "inference"))
+    call = {"inputs": data["model"]["inputs"], "applied": True}
+    inference = {**call, "mode": "inference", "structure": optimized()["structure"]}
+    data["plan"]["calls"] = [{**call, "mode": "training"}, inference]
+    return data
+
+
 def traced():
     files = [
         {

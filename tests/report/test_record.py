@@ -7,7 +7,7 @@ import re
 import pytest
 
 from autolayout.errors import InputError
-from autolayout.report import Report, check_writable
+from autolayout.report import Report, check_writable, files
 from tests.report import records
 
 
@@ -56,6 +56,55 @@ def test_a_failed_save_leaves_the_folder_as_it_was(tmp_path, monkeypatch, previo
     with pytest.raises((InputError, KeyboardInterrupt)):
         Report(records.optimized()).save(tmp_path / "r")
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("r.json", b'{"channels": 8}'),
+        ("r.json", b'{"format": 1, "kind": "dataset"}'),
+        ("r.json", b"\xff\xfe\x00"),
+        ("r.md", b"## autolayout: my notes\n"),
+        ("r.md", b"## autolayout: `optimize` is what we use\n"),
+        ("r.html", b"<!DOCTYPE html><title>Home</title>"),
+    ],
+)
+def test_a_file_that_is_no_report_is_never_replaced(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    for write in (check_writable, Report(records.optimized()).save):
+        with pytest.raises(InputError, match=f"{name}: it exists and is not a report"):
+            write(tmp_path / "r.html")
+    assert contents(tmp_path) == {name: content}
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text[:3000].encode(),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: b"",
+    ],
+    ids=["cut short", "UTF-16", "byte-order mark", "empty"],
+)
+def test_a_damaged_or_resaved_report_is_replaced(tmp_path, resave):
+    Report(records.optimized()).save(tmp_path / "r")
+    for path in tmp_path.iterdir():
+        path.write_bytes(resave(path.read_text("utf-8")))
+    Report(records.traced()).save(tmp_path / "r")
+    assert Report.load(tmp_path / "r.json").kind == "trace"
+
+
+@pytest.mark.parametrize("sort_keys", [False, True])
+@pytest.mark.parametrize("make", [records.optimized, records.traced, records.program])
+def test_a_large_file_is_parsed_only_if_it_starts_like_a_report(tmp_path, monkeypatch, make, sort_keys):
+    monkeypatch.setattr(files, "_HEAD_BYTES", 200)
+    (tmp_path / "r.json").write_text(json.dumps(make(), sort_keys=sort_keys, indent=2))
+    assert Report.load(tmp_path / "r.json").data == make()
+    (tmp_path / "r.json").write_text(json.dumps({"format": 1, "events": [{}] * 100}))
+    monkeypatch.setattr(json, "loads", lambda _: pytest.fail("it was parsed"))
+    with pytest.raises(InputError, match="not an autolayout report"):
+        Report.load(tmp_path / "r.json")
 
 
 def test_check_writable_leaves_nothing_behind(tmp_path):

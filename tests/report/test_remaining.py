@@ -52,7 +52,7 @@ def test_barriers_and_untraced_modules_still_fail():
     data = records.optimized()
     data["structure"]["barriers"].append(records.barrier("body", 7, "h.view(-1)"))
     data["structure"]["untraced"].append({"module": "nms", "type": "Suppress"})
-    assert blamed(data) == ["body", "nms"]
+    assert blamed(data) == ["nms", "body"]
 
 
 @pytest.mark.parametrize("module", ["decode", "stem"], ids=["untraced", "planned alike"])
@@ -98,6 +98,21 @@ def test_a_race_that_noise_left_undecided_fails_neither_way():
     data["after"] = {**data["before"], "copies": copies()}
     assert not blamed(data) and "no longer used" in check(data).notes[0]
     assert not blamed(records.optimized(), data)
+
+
+def test_a_noisy_race_does_not_excuse_the_loss_of_a_large_speed_up():
+    data, baseline = records.optimized(), records.optimized()
+    data["plan"]["applied"] = False
+    data["speedup"]["vs_original"] = records.ratio(1.1, spread=0.3)
+    baseline["speedup"]["vs_original"] = records.ratio(3.0)
+    assert blamed(data, baseline) == [""]
+
+
+def test_a_new_conversion_fails_at_its_cause_and_not_where_it_runs():
+    data = records.optimized()
+    data["structure"]["conversions"].append({**records.barrier("body", 7, "h.view(-1)"), "to": "original"})
+    data["after"]["copies"] = copies(**{"head": 1, "body.1": 1})
+    assert blamed(data) == ["body"]
 
 
 def test_an_unmeasured_result_fails():

@@ -7,6 +7,7 @@ import pytest
 
 from autolayout.errors import InputError
 from autolayout.report import Report, gate, html, markdown, picture, schema, summary, terminal, wording
+from autolayout.report.gate_result import Failure, GateResult
 from tests.report import records
 
 
@@ -22,7 +23,7 @@ def renderings(data):
 @pytest.mark.parametrize("form", ["text", "markdown", "html"])
 def test_every_rendering_has_the_verdict_and_what_is_left(form):
     text = renderings(records.optimized())[form]
-    for tensor_meta in (
+    for fact in (
         "1.50x faster",
         "1.45 to 1.55",
         "1.20x",
@@ -32,7 +33,7 @@ def test_every_rendering_has_the_verdict_and_what_is_left(form):
         "net.py:12",
         "reshape",
     ):
-        assert tensor_meta in text
+        assert fact in text
     left = text[text.index("What is left") :]
     assert left.index("Decode") < left.index("x.view(n, -1)"), "costliest first"
 
@@ -41,8 +42,8 @@ def test_every_rendering_has_the_verdict_and_what_is_left(form):
 def test_a_trace_report_breaks_the_transposes_down_and_ends_with_advice(form):
     text = renderings(records.traced())[form]
     facts = ["20.0% of kernel time", "1.25x", "nchwToNhwcKernel", "aten::cudnn_convolution", "forward", "2, 8, 16, 16"]
-    for tensor_meta in [*facts, "stem", "Layout copies", "nhwcAddPaddingKernel", "rank1.json"]:
-        assert text.index(tensor_meta) < text.index("What to do next") < text.index("Switch the model")
+    for fact in [*facts, "stem", "Layout copies", "nhwcAddPaddingKernel", "rank1.json"]:
+        assert text.index(fact) < text.index("What to do next") < text.index("Switch the model")
 
 
 @pytest.mark.parametrize("form", ["text", "markdown", "html"])
@@ -68,7 +69,7 @@ def test_both_modes_of_a_training_plan_are_shown():
 @pytest.mark.parametrize("form", ["text", "markdown", "html"])
 def test_other_calls_sizes_and_limits_are_shown(form):
     text = " ".join(re.sub(r"[\\`]", "", renderings(records.with_calls())[form]).split())
-    for tensor_meta in (
+    for fact in (
         "At a second size, float32[1,3,24,24]",
         "0.80x the original's speed (95% interval 0.75 to 0.85) and 0.70x the one-liner's",
         "at the sample's size only",
@@ -79,7 +80,7 @@ def test_other_calls_sizes_and_limits_are_shown(form):
         "native_b",
         "1 candidate ran out of memory: matmul on decoder.up",
     ):
-        assert tensor_meta in text
+        assert fact in text
     assert text.count("The library was not built") == 1
 
 
@@ -107,6 +108,61 @@ def test_a_plan_that_lost_claims_no_speed_up_and_leaves_no_conversions():
     assert [item.kind for item in summary.leftovers(schema.complete(data))] == ["untraced", "barrier"]
 
 
+@pytest.mark.parametrize("form", ["markdown", "html"])
+def test_a_kernel_time_that_rose_under_a_speed_up_is_explained(form):
+    data = records.optimized()
+    assert "Kernel time rose" not in renderings(data)[form]
+    data["after"]["kernels"]["time_us"] = 12_000.0
+    assert "Kernel time rose, but it is from one step" in renderings(data)[form]
+
+
+def test_other_figures_that_point_against_the_verdict_are_explained():
+    data = records.optimized()
+    data["speedup"]["vs_one_liner"] = records.ratio(0.8)
+    data["speedup"]["times_us"]["autolayout"] = 9500.0
+    text = renderings(data)["html"]
+    assert "the one-liner is faster" in text and "speed varied" in text
+    data = {**records.traced(), "before": records.profile({}, kernel_us=160.0)}
+    assert "other layout work take 50.0%" in renderings(data)["text"]
+
+
+@pytest.mark.parametrize("form", ["text", "markdown", "html"])
+def test_a_compared_report_leads_with_what_changed(form):
+    data = records.optimized()
+    data["speedup"]["vs_original"] = records.ratio(1.1)
+
+    def lead():
+        text = renderings(Report(data).compared_with(Report(records.optimized())).data)[form]
+        return text[: text.index("1.10x faster")]
+
+    assert "Worse than the baseline: speed-up" in lead() and "1.50x" in lead()
+    data["structure"]["barriers"].append(records.barrier("body", 7, "h.view(-1)"))
+    assert "1 regression since the baseline" in lead() and "net.py:7" in lead()
+
+
+@pytest.mark.parametrize(
+    ("report", "baseline", "headline"),
+    [
+        (records.optimized(), records.optimized(), "No regression since the baseline"),
+        (records.traced(), records.traced(), "No regression since the baseline"),
+        (records.program(500), records.program(), "1 regression since the baseline"),
+        (records.optimized(), records.program(), "Not compared with the baseline"),
+    ],
+)
+def test_the_comparison_is_saved_with_the_report(tmp_path, report, baseline, headline):
+    Report(report).compared_with(Report(baseline)).save(tmp_path / "r")
+    saved = Report.load(tmp_path / "r.json")
+    assert str(saved).startswith(headline) and headline in saved.to_html()
+    assert saved.to_markdown().splitlines()[2] == f"**{headline}.**"
+
+
+def test_the_changes_stay_text():
+    data = Report(records.optimized(("a", "b", "c", "d", "e"))).compared_with(Report(records.traced())).data
+    data["changes"].update(figures=[dict.fromkeys(("label", "old", "new"), "")], regressions=[{"message": ""}])
+    data["changes"] = {**records.renamed(data["changes"], "<img src=x>\x1b"), "tone": "plain"}
+    assert not re.search("<img|\x1b", Report(data).to_html() + Report(data).to_markdown())
+
+
 def test_a_failing_one_liner_is_named():
     data = records.optimized()
     data["speedup"].update(vs_one_liner=None, one_liner_error="view size is not compatible")
@@ -117,12 +173,12 @@ def test_a_failing_one_liner_is_named():
 def test_names_stay_text(make):
     name = "<img src=x>|*a* [b](c) `\x1b[2J\r\n# h\u202e"
     data = schema.complete(records.renamed(make(), name))
-    outcome = gate.GateResult([gate.Failure(name, name, records.source(1, name), name)], [name], [name])
+    outcome = GateResult([Failure(name, name, records.source(1, name), name)], [name], [name])
     texts = [
         terminal.details(data),
         terminal.steps(data),
         terminal.gate(outcome),
-        markdown.gate(outcome, data["model"]["name"], ""),
+        markdown.gate(outcome, data["model"]["name"], [], ""),
     ]
     for text in texts:
         assert not re.search("[\x1b\r\u202e]|^# h", text, re.MULTILINE)
@@ -222,7 +278,7 @@ def test_whatever_validation_accepts_can_be_rendered_and_gated(make, replacement
         with contextlib.suppress(InputError):
             gate.check(report, baseline, remaining_only=True)
             gate.check(baseline, report, remaining_only=True)
-        assert terminal.details(report) and terminal.steps(report) and markdown.gate(result, "net", "")
+        assert terminal.details(report) and terminal.steps(report) and markdown.gate(result, "net", [], "")
         assert html.render(report).endswith("</html>")
         accepted += 1
     assert accepted
