@@ -1,27 +1,51 @@
 """The plans that compete for one call, and which of them are worth verifying and racing.
 
 Layers timed alone can mislead, above all those that are later joined into one call. So the measured plan has two
-rivals: one that converts every convolution, and one that also takes every default implementation.
+rivals: one that converts every convolution, and one that also takes every default implementation. A fourth keeps
+torch's own operators and only changes layouts, as the one-liner does. It is the fallback where the others lose to that.
 """
 
 from __future__ import annotations
 
+import torch
+
+from autolayout import devices
 from autolayout.pipeline.constraints import narrowed
 from autolayout.pipeline.records import Plan, Tunings, changes_of
-from autolayout.plan.decide import decide, time_of, with_times
+from autolayout.plan.decide import decide, rule_out, time_of, with_times
+from autolayout.plan.records import TORCH, Candidates
 
-MEASURED, EVERYWHERE, DEFAULTS = "measured", "all-converted", "all-defaults"
+MEASURED, EVERYWHERE, DEFAULTS, LAYOUTS_ONLY = "measured", "all-converted", "all-defaults", "layouts-only"
 DEFAULTS_EDGE = 1.02  # another plan must be this much faster to displace the defaults, which suit every size
+_TORCHS_OPERATORS = (TORCH, "folded_conv", "relaid_conv")  # the last two give torch's convolution a converted weight
+
+
+def plans_to_race(device: torch.device) -> tuple[str, ...]:
+    """Return the names of the plans that compete from the start, where anything is timed.
+
+    On a GPU that includes ``LAYOUTS_ONLY``. Triton's kernels, above all the norms, take longer to launch than torch's,
+    and only the whole model shows whether the GPU waits for that.
+    """
+    if devices.of(device).launches_kernels:
+        return MEASURED, EVERYWHERE, DEFAULTS, LAYOUTS_ONLY
+    return MEASURED, EVERYWHERE, DEFAULTS
+
+
+def _torchs_operators(layer: Candidates) -> Candidates:
+    reason = "this plan keeps torch's own operators"
+    return rule_out(layer, lambda choice: choice.implementation not in _TORCHS_OPERATORS, reason)
 
 
 def make_plan(name: str, replayed: bool, tunings: Tunings) -> Plan:
-    """Return the ``MEASURED``, ``EVERYWHERE`` or ``DEFAULTS`` plan, within the choices that are already made."""
+    """Return the plan of this name, within the choices that are already made."""
     plan = {}
     for planned, found in tunings.items():
         layers, values = found.options, found.values
         if name == DEFAULTS:
             layers, values = found.untimed_options, found.untimed_values
         fixed = {layer: narrowed(layers[layer], choice, replayed) for layer, choice in planned.wanted.items()}
+        if name == LAYOUTS_ONLY:
+            layers = {layer: _torchs_operators(candidates) for layer, candidates in layers.items()}
         plan[planned] = decide({**layers, **fixed}, values, force=name != MEASURED)
         if name == DEFAULTS and found.timed:
             plan[planned] = with_times(plan[planned], found.options)
@@ -32,7 +56,7 @@ def is_worth_racing(defaults: Plan, other: Plan, tunings: Tunings) -> bool:
     """Return whether another plan is the same as the defaults, or might beat them by ``DEFAULTS_EDGE``.
 
     It cannot if it has the same layouts, and the layers that it computes differently save too little when timed alone.
-    Leaving it out then saves its verification and its heats, which for a large model take many seconds.
+    Leaving it out then saves its verification and its ranking, which for a large model take many seconds.
     """
     if changes_of(other) == changes_of(defaults):  # it then stands in for them, with reasons that follow from the times
         return True

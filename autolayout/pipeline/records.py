@@ -148,7 +148,7 @@ class Verified:
     Attributes:
         surveyed: As before, without the candidates that verification ruled out.
         first_plan: What the strategy chose, whether or not it passed.
-        contenders: The distinct plans that passed and that change something.
+        candidate_plans: The distinct plans that passed and that change something.
         failures: Why each other plan did not pass, by its name.
         second: The second size that they were verified at, if the model accepts one.
         sought_second: False if no second size was looked for.
@@ -156,7 +156,7 @@ class Verified:
 
     tuned: Tuned
     first_plan: Plan
-    contenders: tuple[CandidatePlan, ...] = ()
+    candidate_plans: tuple[CandidatePlan, ...] = ()
     failures: Mapping[str, str] = field(default_factory=dict)
     second: Workload | None = None
     sought_second: bool = True

@@ -57,8 +57,8 @@ def _run_stages(traced: Traced, settings: Settings, progress: Progress, export: 
         return replayed
     tuned = stages.autotune_layers(traced, settings, progress, export)
     checker = _checker(traced)
-    verified = stages.verify(tuned, checker, precision.check_for(traced, checker, settings, progress), progress)
-    raced = stages.race_plans(verified, progress)
+    check = precision.check_for(traced, checker, settings, progress)
+    raced = stages.race_plans(stages.verify(tuned, checker, check, progress), check, progress)
     return stages.conclude(raced, checker, settings)
 
 

@@ -22,7 +22,7 @@ from autolayout.measure.observe import observe
 from autolayout.measure.progress import Progress
 from autolayout.pipeline import variants, verdicts
 from autolayout.pipeline.arguments import Settings
-from autolayout.pipeline.plans import DEFAULTS, DEFAULTS_EDGE, EVERYWHERE, MEASURED, is_worth_racing, make_plan
+from autolayout.pipeline.plans import DEFAULTS, DEFAULTS_EDGE, LAYOUTS_ONLY, is_worth_racing, make_plan, plans_to_race
 from autolayout.pipeline.records import (
     CandidatePlan,
     ModeResult,
@@ -42,12 +42,12 @@ from autolayout.sandbox.process import seed
 from autolayout.sandbox.subject import Workload, drop_weights, quietly_installed
 from autolayout.verify import one_liner
 from autolayout.verify.check import Checker
-from autolayout.verify.race import Retired, heats, race
+from autolayout.verify.race import Retired, race, rank
 
 logger = logging.getLogger(__name__)
 # Of a call's budget. The rest is for the races, whose fewest rounds often run over.
-_AUTOTUNE_SHARE, _HEATS_SHARE, _FINAL_SHARE, _SECOND_SHARE = 0.4, 0.15, 0.25, 0.1
-_CACHES_OVER_WEIGHTS, _SMALL_CACHES = 3, 400 << 20  # how much memory the plans in one heat may hold
+_AUTOTUNE_SHARE, _RANKING_SHARE, _COMPARISON_SHARE, _SECOND_SHARE = 0.4, 0.15, 0.25, 0.1
+_CACHES_OVER_WEIGHTS, _SMALL_CACHES = 3, 400 << 20  # how much memory the plans that are ranked together may hold
 
 
 def _cut(prefix: str, unit: Unit, model: nn.Module, settings: Settings) -> PlannedProgram:
@@ -126,15 +126,15 @@ def verify(tuned: Tuned, checker: Checker, check: Check, progress: Progress) -> 
         return Verified(tuned, make_plan(DEFAULTS, replayed, tunings))
     progress.stage(f"verifying {traced.workload.mode}")
     outcomes: dict[str, Repaired] = {}
-    for name in (DEFAULTS,) if traced.budget_s is None else (MEASURED, EVERYWHERE, DEFAULTS):
+    for name in (DEFAULTS,) if traced.budget_s is None else plans_to_race(traced.workload.device):
         plan = make_plan(name, replayed, tunings)
         if changes_of(plan) in [changes_of(known.plan) for known in outcomes.values()]:
             continue
-        if name == DEFAULTS or is_worth_racing(make_plan(DEFAULTS, replayed, tunings), plan, tunings):
+        if name in (DEFAULTS, LAYOUTS_ONLY) or is_worth_racing(make_plan(DEFAULTS, replayed, tunings), plan, tunings):
             outcomes[name] = repaired(check, tunings, functools.partial(make_plan, name, replayed))
             tunings = outcomes[name].tunings
     defaults = changes_of(make_plan(DEFAULTS, replayed, tunings))
-    contenders = [
+    plans = [
         CandidatePlan(name, found.plan, found.verdict, changes_of(found.plan) == defaults)
         for name, found in outcomes.items()
         if found.verdict.problem is None and any(changes_of(found.plan))
@@ -142,67 +142,93 @@ def verify(tuned: Tuned, checker: Checker, check: Check, progress: Progress) -> 
     return Verified(
         tuned=dataclasses.replace(tuned, tunings=tunings),
         first_plan=next(iter(outcomes.values())).plan,
-        contenders=tuple(contenders),
+        candidate_plans=tuple(plans),
         failures={name: found.verdict.problem for name, found in outcomes.items() if found.verdict.problem},
-        second=checker.second if contenders else None,
+        second=checker.second if plans else None,
     )
 
 
-def _stand_in(workload: Workload, contender: CandidatePlan) -> nn.Module:
-    return quietly_installed(workload.copy(), variants_of(contender.plan))
+def _stand_in(workload: Workload, candidate: CandidatePlan) -> nn.Module:
+    return quietly_installed(workload.copy(), variants_of(candidate.plan))
 
 
 def _ranking(verified: Verified, seconds: float) -> tuple[list[CandidatePlan], dict[str, str]]:
-    """Return the contenders that finished their heats, the fastest first, and why the others did not."""
-    contenders, workload = verified.contenders, verified.tuned.traced.workload
-    if len(contenders) == 1:
-        return list(contenders), {}
+    """Return the candidate plans that finished the ranking, the fastest first, and why the others did not."""
+    plans, workload = verified.candidate_plans, verified.tuned.traced.workload
+    if len(plans) == 1:
+        return list(plans), {}
     weights = sum(weight.numel() * weight.element_size() for weight in workload.model.parameters())
-    cache = max(contender.verdict.cached_bytes for contender in contenders)
+    cache = max(candidate.verdict.cached_bytes for candidate in plans)
     at_once = max(_CACHES_OVER_WEIGHTS * weights, _SMALL_CACHES) // max(cache, 1)
-    makers: dict[str, Callable[[], nn.Module]] = {c.name: functools.partial(_stand_in, workload, c) for c in contenders}
-    found = heats(workload, makers, seconds, at_once)
+    makers: dict[str, Callable[[], nn.Module]] = {c.name: functools.partial(_stand_in, workload, c) for c in plans}
+    found = rank(workload, makers, seconds, at_once)
     logger.info("the plans' relative speeds are %s", found.speeds)
 
-    def score(contender: CandidatePlan) -> float:
-        return found.speeds[contender.name] * (DEFAULTS_EDGE if contender.is_default else 1)
+    def score(candidate: CandidatePlan) -> float:
+        return found.speeds[candidate.name] * (DEFAULTS_EDGE if candidate.is_default else 1)
 
-    return sorted((c for c in contenders if c.name in found.speeds), key=score, reverse=True), found.failures
+    return sorted((c for c in plans if c.name in found.speeds), key=score, reverse=True), found.failures
 
 
-def _final(verified: Verified, contender: CandidatePlan, budget_s: float, progress: Progress) -> Raced:
+def _comparison(verified: Verified, candidate: CandidatePlan, budget_s: float, progress: Progress) -> Raced:
     """Race one plan at the sample's size, and at the second. Raises Retired if it does not finish the first."""
     traced = verified.tuned.traced
     hazard = one_liner.hazard(traced.workload, [planned.partition for planned in traced.programs])
-    fast = _stand_in(traced.workload, contender)
+    fast = _stand_in(traced.workload, candidate)
     progress.stage("racing the original and the one-liner")
-    first = race(traced.workload, fast, budget_s * _FINAL_SHARE, hazard)
+    first = race(traced.workload, fast, budget_s * _COMPARISON_SHARE, hazard)
     try:
         if verified.second is None:
-            return Raced(verified, contender, first)
+            return Raced(verified, candidate, first)
         progress.stage("racing at a second size")
         second = race(verified.second, fast, budget_s * _SECOND_SHARE, hazard, second=True)
-        return Raced(verified, contender, first, second)
+        return Raced(verified, candidate, first, second)
     except Retired as failure:
-        return Raced(verified, contender, first, second_failure=str(failure))
+        return Raced(verified, candidate, first, second_failure=str(failure))
     finally:
         drop_weights(fast)
 
 
-def race_plans(verified: Verified, progress: Progress) -> Raced:
+def _or_layouts_only(raced: Raced, check: Check, budget_s: float, progress: Progress) -> Raced:
+    """Return the layouts-only plan in place of one that lost to the one-liner, if it is right and faster."""
+    verified, tunings = raced.verified, raced.verified.tuned.tunings
+    if raced.race is None or not raced.race.loses_to_one_liner or LAYOUTS_ONLY in verified.failures:
+        return raced
+    make = functools.partial(make_plan, LAYOUTS_ONLY, False)
+    if changes_of(make(tunings)) in [changes_of(known.plan) for known in verified.candidate_plans]:
+        return raced  # it has been ranked already
+    found = repaired(check, tunings, make)
+    problem = found.verdict.problem
+    if problem is None and any(changes_of(found.plan)):
+        verified = dataclasses.replace(verified, tuned=dataclasses.replace(verified.tuned, tunings=found.tunings))
+        try:
+            other = _comparison(
+                verified, CandidatePlan(LAYOUTS_ONLY, found.plan, found.verdict, False), budget_s, progress
+            )
+            if other.race is not None and other.race.likely > raced.race.likely:
+                return other
+        except Retired as failure:
+            problem = str(failure)
+    return dataclasses.replace(raced, failures={LAYOUTS_ONLY: problem} if problem else {})
+
+
+def race_plans(verified: Verified, check: Check, progress: Progress) -> Raced:
     """Return the fastest plan with its races. Where nothing is timed, return the only plan."""
     traced = verified.tuned.traced
-    if traced.budget_s is None or not verified.contenders:
-        return Raced(verified, next(iter(verified.contenders), None))
+    if traced.budget_s is None or not verified.candidate_plans:
+        return Raced(verified, next(iter(verified.candidate_plans), None))
     traced.workload.release()
     with devices.of(traced.workload.device).steady_heap():
         progress.stage("racing the plans")
-        ranking, failures = _ranking(verified, traced.budget_s * _HEATS_SHARE)
-        for contender in ranking:
+        ranking, failures = _ranking(verified, traced.budget_s * _RANKING_SHARE)
+        for candidate in ranking:
             try:
-                return dataclasses.replace(_final(verified, contender, traced.budget_s, progress), failures=failures)
+                raced = _comparison(verified, candidate, traced.budget_s, progress)
             except Retired as failure:
-                failures[contender.name] = str(failure)
+                failures[candidate.name] = str(failure)
+            else:
+                raced = _or_layouts_only(raced, check, traced.budget_s, progress)
+                return dataclasses.replace(raced, failures={**failures, **raced.failures})
             traced.workload.release()
     return Raced(verified, failures=failures)
 

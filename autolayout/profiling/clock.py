@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from autolayout import devices
 from autolayout.profiling import live, session
 
+Key = TypeVar("Key", bound=Hashable)
 FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
 _ENOUGH_US = 12_000.0  # for each close task; short ones get more rounds
 _MOST_CLOSE = 3  # further close tasks buy no further rounds
@@ -58,6 +59,38 @@ def time_once(task: Task, device: torch.device) -> float:
     return devices.of(device).time_us(task.prepared())
 
 
+class Turns(Generic[Key]):
+    """Times tasks in turns, for as many rounds as the caller asks.
+
+    Attributes:
+        running: The tasks that the next round will time. Add and remove them at will.
+        times: Each task's time in each of its rounds.
+    """
+
+    def __init__(self, device: torch.device, tasks: Mapping[Key, Task]) -> None:
+        self.running = dict(tasks)
+        self.times: dict[Key, list[float]] = {}
+        self._device, self._rounds = device, 0
+
+    def run_round(self) -> None:
+        """Time each running task once. The order varies, because what ran before decides which pages are fresh."""
+        keys = list(self.running)
+        cycle, start = divmod(self._rounds, max(len(keys), 1))
+        keys = keys[start:] + keys[:start]
+        for key in reversed(keys) if cycle % 2 else keys:
+            self._time(key)
+        self._rounds += 1
+
+    def _time(self, key: Key) -> None:
+        time_us = time_once(self.running[key], self._device)
+        self.times.setdefault(key, []).append(time_us)
+
+
+def paired_ratios(times: Sequence[float], others: Sequence[float]) -> list[float]:
+    """Return the sorted ratios of two tasks' times in the same rounds. Pairing cancels a machine's drift."""
+    return sorted(a / max(b, 1e-3) for a, b in zip(times, others, strict=False))
+
+
 def batch_cost_s(device: torch.device) -> float:
     """Return what one call of ``compare_all`` costs beyond its tasks, as far as that has been measured."""
     if devices.of(device).launches_kernels:
@@ -91,22 +124,21 @@ def compare_all(comparisons: Sequence[Comparison], device: torch.device) -> list
 
 
 def _in_turns(comparison: Comparison, device: torch.device) -> list[Timing]:
-    """Time the tasks in a rotating order, dropping those that are far behind."""
-    samples: list[list[float]] = [[] for _ in comparison.tasks]
-    running = list(range(len(samples)))
-    for turn in range(max(_MOST_ROUNDS, comparison.rounds)):
-        first = turn % len(running)
-        for index in running[first:] + running[:first]:
-            samples[index].append(time_once(comparison.tasks[index], device))
-        best = min(min(samples[index]) for index in running)
-        if turn >= 1:
-            running = [index for index in running if min(samples[index]) <= _HOPELESS * best]
-        decided = len(running) < 2 and turn + 1 >= FEWEST_ROUNDS
-        long_enough = turn + 1 >= comparison.rounds and best * turn > _ENOUGH_US * min(len(running), _MOST_CLOSE)
+    """Time the tasks until the close ones have had enough rounds, dropping those that are far behind."""
+    turns = Turns(device, dict(enumerate(comparison.tasks)))
+    times = turns.times
+    for rounds in range(1, max(_MOST_ROUNDS, comparison.rounds) + 1):
+        turns.run_round()
+        best = min(min(times[index]) for index in turns.running)
+        if rounds > 1:
+            turns.running = {i: task for i, task in turns.running.items() if min(times[i]) <= _HOPELESS * best}
+        close = len(turns.running)
+        decided = close < 2 and rounds >= FEWEST_ROUNDS
+        long_enough = rounds >= comparison.rounds and best * (rounds - 1) > _ENOUGH_US * min(close, _MOST_CLOSE)
         if decided or long_enough:
             break
-    leader = min((samples[index] for index in running), key=statistics.median)
-    return [_paired(times, leader) for times in samples]
+    leader = min((times[index] for index in turns.running), key=statistics.median)
+    return [_paired(times[index], leader) for index in range(len(comparison.tasks))]
 
 
 def _summary(samples: Sequence[float]) -> Timing:
@@ -116,8 +148,8 @@ def _summary(samples: Sequence[float]) -> Timing:
 
 
 def _paired(samples: Sequence[float], best: Sequence[float]) -> Timing:
-    """Return a time from its ratios to the best task's in the same rounds, because a machine's speed drifts."""
-    ratios = sorted(a / max(b, 1e-3) for a, b in zip(samples, best, strict=False))
+    """Return a time from its ratios to the best task's in the same rounds."""
+    ratios = paired_ratios(samples, best)
     scale, quarter = _summary(best).time_us, (len(ratios) + 1) // 4
     spread = ratios[-1 - quarter] - ratios[quarter]
     return Timing(scale * statistics.median(ratios), scale * spread / len(ratios) ** 0.5)

@@ -1,7 +1,8 @@
-"""Time whole models in turns: heats rank the plans, and a final sets the best against the original."""
+"""Time whole models in turns: rank the candidate plans, and compare the best with the original and the one-liner."""
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import statistics
@@ -20,8 +21,11 @@ from autolayout.verify.one_liner import convert_inputs
 
 logger = logging.getLogger(__name__)
 ORIGINAL_MODEL, ONE_LINER, PLAN = "original", "one_liner", "autolayout"
-_FEWEST, _USUAL, _MOST = 6, 12, 60  # rounds of the final; six pairs are the fewest that give a 95% interval
-_FEWEST_IN_HEAT, _MOST_IN_HEAT = 4, 16
+_FEWEST, _USUAL, _MOST = 6, 12, 60  # rounds of a comparison; the sign test needs six pairs for a 95% interval
+_FEWEST_IF_DECIDED = 3  # for the one-liner, and at the second size
+_FEWEST_IN_RANKING, _MOST_IN_RANKING = 4, 16
+_STUDENT_T = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78}  # for a 95% interval, by the number of pairs
+_DECIDED = 1.25  # once a whole interval is beyond this ratio, more rounds would only refine the figure
 _CALLS_TO_ADAPT = 3  # in inference, some kernels pack their weights for a new size only once it has come back
 _PRECISE = 1.06  # the interval's high end over its low end
 _MARGIN, _LIKELY = 1.01, 1.02
@@ -45,14 +49,26 @@ class Ratio:
         """Whether it is a gain by more than the noise."""
         return self.low > 1 and self.median > _MARGIN
 
+    @property
+    def is_decided(self) -> bool:
+        """Whether it is so far above or below 1 that more rounds would change no decision."""
+        return self.low > _DECIDED or self.high < 1 / _DECIDED
+
 
 def ratio(slower: Sequence[float], faster: Sequence[float]) -> Ratio:
-    """Return the median of the paired ratios, with the sign test's interval, which assumes nothing about the noise."""
-    ratios = sorted(a / max(b, 1e-3) for a, b in zip(slower, faster, strict=False))
-    count, cut, tail = len(ratios), 0, 1
+    """Return the median of the paired ratios, with the sign test's interval, which assumes nothing about the noise.
+
+    Where there are too few pairs for that, the interval is Student's, over the logarithms.
+    """
+    ratios = clock.paired_ratios(slower, faster)
+    median, count, cut, tail = statistics.median(ratios), len(ratios), 0, 1
+    if count in _STUDENT_T:
+        logs = [math.log(max(value, 1e-9)) for value in ratios]
+        middle, half = statistics.fmean(logs), _STUDENT_T[count] * statistics.stdev(logs) / math.sqrt(count)
+        return Ratio(median, min(math.exp(middle - half), median), max(math.exp(middle + half), median))
     while (tail := tail + math.comb(count, cut + 1)) / 2**count <= 0.025:
         cut += 1
-    return Ratio(statistics.median(ratios), ratios[cut], ratios[-1 - cut])
+    return Ratio(median, ratios[cut], ratios[-1 - cut])
 
 
 def likely_ratio(slower: Sequence[float], faster: Sequence[float]) -> float:
@@ -67,7 +83,7 @@ def likely_ratio(slower: Sequence[float], faster: Sequence[float]) -> float:
 
 @dataclass(frozen=True)
 class Race:
-    """The result of a final.
+    """The result of comparing a plan with the original and the one-liner.
 
     Attributes:
         vs_original: The plan's speed-up over the original.
@@ -96,49 +112,45 @@ class Race:
         lost_us = self.times_us[PLAN] - self.times_us[ORIGINAL_MODEL]
         return self.vs_original.high < 1 and self.likely < _CLEARLY_SLOWER and lost_us > _GUARDS_US
 
+    @property
+    def loses_to_one_liner(self) -> bool:
+        """Whether the one-liner beat the original, and beat the plan by more than the noise and the guards."""
+        if self.vs_one_liner is None or self.vs_one_liner.high >= 1 or self.vs_one_liner.median * _LIKELY >= 1:
+            return False
+        return self.times_us[ONE_LINER] < min(self.times_us[ORIGINAL_MODEL], self.times_us[PLAN] - _GUARDS_US)
 
-class _Track:
-    """Times some models in turns. One that raises is taken off, with its reason in ``failures``."""
+
+class _Models(clock.Turns[str]):
+    """Times models in turns. One that raises is taken out, with its reason in ``failures``."""
 
     def __init__(self, workload: Workload) -> None:
-        self._workload, self._turns = workload, 0
-        self.models: dict[str, nn.Module] = {}
-        self.times: dict[str, list[float]] = {}
+        super().__init__(workload.device, {})
+        self._workload = workload
+        self._models: dict[str, nn.Module] = {}
         self.failures: dict[str, str] = {}
 
-    def enter(self, name: str, make: Callable[[], nn.Module], warm_ups: int = 1) -> None:
+    def add(self, name: str, make: Callable[[], nn.Module], warm_ups: int = 1) -> None:
         """Build a model and run it without timing, which fills its caches."""
 
         def warm_up() -> None:
-            self.models[name], self.times[name] = make(), []
+            self._models[name] = make()
+            self.running[name] = self._task(name)
             for _ in range(warm_ups):
-                self._task(name)()
+                self.running[name]()
 
         self._attempt(name, warm_up)
 
-    def leave(self, name: str) -> None:
+    def remove(self, name: str) -> None:
         """Stop timing a model, and free its derived weights."""
-        if name in self.models:
-            drop_weights(self.models.pop(name))
+        self.running.pop(name, None)
+        if name in self._models:
+            drop_weights(self._models.pop(name))
 
-    def turn(self) -> None:
-        """Time each model once. The order varies, because what ran before decides which pages are fresh."""
-        names = list(self.models)
-        if not names:
-            return
-        cycle, start = divmod(self._turns, len(names))
-        names = names[start:] + names[:start]
-        if cycle % 2:
-            names.reverse()
-        for name in names:
-            self._attempt(name, lambda name=name: self._time(name))  # type: ignore[misc]
-        self._turns += 1
-
-    def _time(self, name: str) -> None:
-        self.times[name].append(clock.time_once(self._task(name), self._workload.device))
+    def _time(self, key: str) -> None:
+        self._attempt(key, functools.partial(super()._time, key))
 
     def _task(self, name: str) -> clock.Task:
-        workload, model = self._workload, self.models[name]
+        workload, model = self._workload, self._models[name]
 
         def prepare() -> tuple[Sample]:
             seed(workload.device)
@@ -157,33 +169,42 @@ class _Track:
         except Exception as error:
             swallowed(logger, error, f"racing the {name} model")
             self.failures[name] = "it ran out of memory" if devices.is_out_of_memory(error) else brief(error)
-        if name in self.models and self._workload.training:
-            for parameter in self.models[name].parameters():
-                parameter.grad = None  # or every model on the track would hold a set of gradients
+        if name in self._models and self._workload.training:
+            for parameter in self._models[name].parameters():
+                parameter.grad = None  # or every model would hold a set of gradients
         if name in self.failures:
-            self.leave(name)
+            self.remove(name)
 
 
 @dataclass(frozen=True)
-class Heats:
+class Ranking:
     """The speed of each plan that finished, against a common yardstick, and why each other one did not."""
 
     speeds: dict[str, float]
     failures: dict[str, str]
 
 
-def _heat(workload: Workload, models: Mapping[str, Callable[[], nn.Module]], seconds: float) -> _Track:
-    """Give every model the same number of rounds, however long that takes."""
-    track, deadline = _Track(workload), clock.now() + seconds
-    for name, make in models.items():
-        track.enter(name, make)
-    for rounds in range(1, _MOST_IN_HEAT + 1):
-        track.turn()
-        if rounds >= _FEWEST_IN_HEAT and clock.now() > deadline:
+def _has_clear_leader(models: _Models) -> bool:
+    leader, *others = sorted(models.times.values(), key=statistics.median)
+    return all(ratio(times, leader).low > _PRECISE for times in others)
+
+
+def _timed_equally(
+    workload: Workload, makers: Mapping[str, Callable[[], nn.Module]], seconds: float, only_leader: bool = False
+) -> _Models:
+    """Give every model the same number of rounds. With ``only_leader``, stop once it is clear which is the fastest."""
+    models, deadline = _Models(workload), clock.now() + seconds
+    for name, make in makers.items():
+        models.add(name, make)
+    for rounds in range(1, _MOST_IN_RANKING + 1):
+        models.run_round()
+        if models.failures:
             break
-    for name in models:
-        track.leave(name)
-    return track
+        if rounds >= _FEWEST_IN_RANKING and (clock.now() > deadline or (only_leader and _has_clear_leader(models))):
+            break
+    for name in makers:
+        models.remove(name)
+    return models
 
 
 def _against_the_first(
@@ -194,14 +215,15 @@ def _against_the_first(
     speeds = {first: 1.0}
     for start in range(0, len(others), at_once - 1):
         group = others[start : start + at_once - 1]
-        track = _heat(workload, {name: plans[name] for name in (first, *group)}, seconds * len(group) / len(others))
-        if track.failures:
+        makers = {name: plans[name] for name in (first, *group)}
+        models = _timed_equally(workload, makers, seconds * len(group) / len(others), only_leader=group == others)
+        if models.failures:
             return None
-        speeds.update({name: likely_ratio(track.times[first], track.times[name]) for name in group})
+        speeds.update({name: likely_ratio(models.times[first], models.times[name]) for name in group})
     return speeds
 
 
-def heats(workload: Workload, plans: Mapping[str, Callable[[], nn.Module]], seconds: float, at_once: int) -> Heats:
+def rank(workload: Workload, plans: Mapping[str, Callable[[], nn.Module]], seconds: float, at_once: int) -> Ranking:
     """Return how fast some plans are.
 
     Args:
@@ -211,24 +233,26 @@ def heats(workload: Workload, plans: Mapping[str, Callable[[], nn.Module]], seco
         at_once: How many may be in memory together. If not all, each is timed beside the first, or beside the original.
     """
     if at_once >= 2 and (found := _against_the_first(workload, plans, seconds, at_once)) is not None:
-        return Heats(found, {})
+        return Ranking(found, {})
     speeds, failures = {}, {}
     for name, make in plans.items():
-        track = _heat(workload, {ORIGINAL_MODEL: workload.copy, name: make}, seconds / len(plans))
-        if track.failures:
-            failures[name] = next(iter(track.failures.values()))
+        models = _timed_equally(workload, {ORIGINAL_MODEL: workload.copy, name: make}, seconds / len(plans))
+        if models.failures:
+            failures[name] = next(iter(models.failures.values()))
         else:
-            speeds[name] = likely_ratio(track.times[ORIGINAL_MODEL], track.times[name])
-    return Heats(speeds, failures)
+            speeds[name] = likely_ratio(models.times[ORIGINAL_MODEL], models.times[name])
+    return Ranking(speeds, failures)
 
 
-def _is_over(track: _Track, elapsed_s: float, seconds: float, patient: bool) -> bool:
-    """Return whether a final has run long enough."""
-    original, plan = track.times[ORIGINAL_MODEL], track.times[PLAN]
+def _is_over(models: _Models, elapsed_s: float, seconds: float, second: bool) -> bool:
+    """Return whether a comparison has run long enough."""
+    original, plan = models.times[ORIGINAL_MODEL], models.times[PLAN]
     rounds, found = len(plan), ratio(original, plan)
+    if found.is_decided:
+        return rounds >= (_FEWEST_IF_DECIDED if second else _FEWEST)
     if rounds < _FEWEST:
         return False
-    if found.wins or found.high < _MARGIN or not patient:
+    if found.wins or found.high < _MARGIN or second:
         is_precise = rounds >= _USUAL and found.high < _PRECISE * found.low
         return is_precise or elapsed_s > seconds
     # An undecided race gets half as long again, and enough rounds to outvote a few slow ones.
@@ -244,34 +268,36 @@ def race(
     Args:
         workload: The call to time.
         plan: The optimized copy.
-        seconds: The time to aim for. The race ends earlier once its result is precise.
+        seconds: The time to aim for. The race ends earlier once its result is decided or precise.
         one_liner_error: Why the one-liner must not run, or None.
         second: Whether this is another size than the plan's own. That race does not go on past its time.
 
     Raises:
         Retired: The plan raised, or the original did beside it.
     """
-    track, start = _Track(workload), clock.now()
-    track.enter(ORIGINAL_MODEL, workload.copy)
-    track.enter(PLAN, lambda: plan, _CALLS_TO_ADAPT if second and not workload.training else 1)
+    models, start = _Models(workload), clock.now()
+    models.add(ORIGINAL_MODEL, workload.copy)
+    models.add(PLAN, lambda: plan, _CALLS_TO_ADAPT if second and not workload.training else 1)
     if one_liner_error is None:
-        track.enter(ONE_LINER, lambda: apply_channels_last(workload.copy()))
+        models.add(ONE_LINER, lambda: apply_channels_last(workload.copy()))
     for rounds in range(1, _MOST + 1):
-        track.turn()
-        if failure := track.failures.get(PLAN) or track.failures.get(ORIGINAL_MODEL):
-            track.leave(PLAN)
+        models.run_round()
+        if failure := models.failures.get(PLAN) or models.failures.get(ORIGINAL_MODEL):
+            models.remove(PLAN)
             raise Retired(failure)
         elapsed_s = clock.now() - start
-        if _is_over(track, elapsed_s, seconds, patient=not second):
+        if _is_over(models, elapsed_s, seconds, second):
             break
-        if rounds >= _FEWEST and elapsed_s > seconds:
-            track.leave(ONE_LINER)  # the extra time goes to the one question that decides whether the plan is used
-    times = {name: found for name, found in track.times.items() if name not in track.failures}
+        if ONE_LINER in models.running and rounds >= _FEWEST_IF_DECIDED:
+            is_decided = ratio(models.times[ONE_LINER], models.times[PLAN]).is_decided
+            if is_decided or (rounds >= _FEWEST and elapsed_s > seconds):
+                models.remove(ONE_LINER)  # the rest of the time goes to whether the plan beats the original
+    times = {name: found for name, found in models.times.items() if name not in models.failures}
     return Race(
         vs_original=ratio(times[ORIGINAL_MODEL], times[PLAN]),
         likely=likely_ratio(times[ORIGINAL_MODEL], times[PLAN]),
         vs_one_liner=ratio(times[ONE_LINER], times[PLAN]) if ONE_LINER in times else None,
-        one_liner_error=one_liner_error or track.failures.get(ONE_LINER),
+        one_liner_error=one_liner_error or models.failures.get(ONE_LINER),
         rounds=len(times[PLAN]),
         times_us={name: statistics.median(found) for name, found in times.items()},
     )

@@ -8,15 +8,16 @@ import autolayout
 from autolayout.pipeline import stages
 from autolayout.profiling import clock
 from autolayout.verify import race
-from tests.support import Between, conv, image, plan_of
+from tests.support import Between, conv, convolutions_of, image, plan_of
 
 pytestmark = pytest.mark.filterwarnings("error::autolayout.FallbackWarning")
 
 
-def test_the_interval_covers_the_truth():
+@pytest.mark.parametrize("rounds", [3, 5, 12])
+def test_the_interval_covers_the_truth(rounds):
     draw, hits = random.Random(0), 0
     for _ in range(400):
-        found = race.ratio(*([scale * draw.lognormvariate(0, 0.1) for _ in range(12)] for scale in (1.3, 1)))
+        found = race.ratio(*([scale * draw.lognormvariate(0, 0.1) for _ in range(rounds)] for scale in (1.3, 1)))
         hits += found.low <= 1.3 <= found.high
     assert 0.93 <= hits / 400 < 1
 
@@ -150,6 +151,47 @@ def test_a_plan_that_is_slower_at_the_second_size_is_kept_to_the_samples(timer):
         assert runs_a_kernel(timer, fast, image())
         with pytest.warns(autolayout.FallbackWarning, match="size"):
             assert not runs_a_kernel(timer, fast, image(5))
+
+
+@pytest.mark.parametrize(("speedup", "rounds", "second_rounds"), [(3.0, 6, 3), (0.3, 6, 3), (1.1, 12, 12)])
+def test_a_race_stops_once_it_is_decided(monkeypatch, speedup, rounds, second_rounds):
+    timed = []
+
+    def time_model(models, name):
+        timed.append(name)
+        models.times.setdefault(name, []).append(1000 / speedup if name == race.PLAN else 1000)
+
+    monkeypatch.setattr(race._Models, "_time", time_model)
+    found = plan_of(optimized(budget=300))["modes"]["inference"]
+    assert (found["speedup"]["rounds"], found["second_size"]["speedup"]["rounds"]) == (rounds, second_rounds)
+    assert timed.count(race.ONE_LINER) == 2 * second_rounds
+    assert found["speedup"]["vs_one_liner"]["median"] == pytest.approx(speedup)
+
+
+@pytest.mark.parametrize(
+    ("mine", "layouts_only", "used", "is_slower"),
+    [
+        (80.0, 50.0, "torch", False),
+        (150.0, 55.0, "torch", True),
+        (60.0, 70.0, "mine", True),
+        (40.0, None, "mine", False),
+    ],
+)
+def test_a_plan_that_loses_to_the_one_liner_gives_way_to_the_layouts_alone(
+    timer, monkeypatch, mine, layouts_only, used, is_slower
+):
+    def time_model(models, name):
+        timer.cost = None
+        models.running[name]()
+        cost = {race.ORIGINAL_MODEL: 100.0, race.ONE_LINER: 50.0}.get(name, timer.cost or layouts_only)
+        models.times.setdefault(name, []).append(cost * 1000)  # raises if a plan is raced that should not be
+
+    timer.offer("mine", lambda x: mine)
+    monkeypatch.setattr(race._Models, "_time", time_model)
+    fast = optimized(budget=5)
+    assert plan_of(fast)["applied"] and {layer["layout"] for layer in convolutions_of(fast)} == {"channels_last"}
+    assert runs_a_kernel(timer, fast, image()) is (used == "mine")
+    assert ("The one-liner was faster" in plan_of(fast)["reason"]) is is_slower
 
 
 def test_a_one_liner_that_fails_is_reported():
