@@ -20,8 +20,8 @@ from autolayout import devices
 from autolayout.core.layout import to_channels_last
 from autolayout.errors import brief
 from autolayout.implementations.cuda import toolkit
+from autolayout.implementations.patterns.epilogue import Epilogue
 from autolayout.implementations.patterns.geometry import Geometry
-from autolayout.implementations.patterns.norm import Epilogue
 from autolayout.implementations.portable import padding, stem, upsampling
 
 _ROUNDS, _CALLS = 5, 10

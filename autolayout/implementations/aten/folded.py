@@ -75,7 +75,7 @@ def _build_norm(site: Site) -> Callable[..., Any]:
 
     def compute(x: torch.Tensor, residual: None, scale: torch.Tensor, shift: torch.Tensor) -> Any:
         out = x if overwrite and 0 not in x.stride() else None
-        return chain.activation.in_place(torch.addcmul(shift, x, scale, out=out))
+        return chain.epilogue.apply_(torch.addcmul(shift, x, scale, out=out))
 
     return fused.kernel(site, lambda weight, bias: (weight.view(shape), bias.view(shape)), compute, flat=False)
 

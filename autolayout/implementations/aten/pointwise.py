@@ -11,10 +11,10 @@ from torch import fx
 
 from autolayout.capture.program import info, tensor_meta
 from autolayout.errors import swallowed
-from autolayout.implementations.patterns.activations import activation_of
+from autolayout.implementations.patterns.epilogue import IN_PLACE, activation_at
 from autolayout.implementations.registry import register
 from autolayout.layers.implementation import GraphView, Match, Pattern
-from autolayout.layers.rules import kind
+from autolayout.layers.rules import argument, kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import INFERENCE, LAYOUTS
 
@@ -26,8 +26,11 @@ _COMMUTATIVE = {"add": torch.Tensor.add_, "mul": torch.Tensor.mul_}
 def _find_elementwise(graph: GraphView, node: fx.Node) -> Match | None:
     if graph.training or info(node).writes or node in graph.barriers or tensor_meta(node) is None:
         return None
+    epilogue = activation_at(graph, node, argument(node, 0, "input"))
+    if epilogue is not None and epilogue.activation in IN_PLACE:
+        return Match((node,), node, detail=epilogue)
     binary = kind(node) in _COMMUTATIVE and len(node.args) == 2 and not node.kwargs
-    return Match((node,), node) if binary or activation_of(node) else None
+    return Match((node,), node) if binary else None
 
 
 def _target(site: Site) -> fx.Node | None:
@@ -42,9 +45,8 @@ def _target(site: Site) -> fx.Node | None:
 
 def _build_in_place(site: Site) -> Callable[..., Any]:
     node, target, unfused = site.nodes[0], _target(site), site.unfused
-    activation = activation_of(node)
-    if activation is not None:
-        return lambda x: unfused(x) if 0 in x.stride() else activation.in_place(x)
+    if site.detail is not None:
+        return lambda x: unfused(x) if 0 in x.stride() else site.detail.apply_(x)
     operate, at = _COMMUTATIVE[kind(node)], site.inputs.index(target)
     other = node.args[1] if node.args[0] is target else node.args[0]
     read = None if other in site.inputs else site.reader(other)

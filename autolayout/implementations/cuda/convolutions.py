@@ -21,10 +21,8 @@ from autolayout.errors import brief, swallowed
 from autolayout.implementations.cuda import toolkit
 from autolayout.implementations.patterns import conv as conv_patterns
 from autolayout.implementations.patterns import fused
-from autolayout.implementations.patterns import norm as norm_patterns
-from autolayout.implementations.patterns.activations import NONE, RELU, Activation
+from autolayout.implementations.patterns.epilogue import NO_EPILOGUE, Epilogue, activation_at
 from autolayout.implementations.patterns.geometry import Geometry, conv_operands
-from autolayout.implementations.patterns.norm import Epilogue
 from autolayout.implementations.registry import register
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import kind
@@ -32,20 +30,13 @@ from autolayout.layers.site import Site
 from autolayout.plan.records import INFERENCE
 
 logger = logging.getLogger(__name__)
-_EPILOGUE_NAMES = {("swish", ""): "silu", ("gelu", "tanh"): "gelu_tanh"}  # where oneDNN's name and algorithm differ
 
 
 @dataclasses.dataclass(frozen=True)
 class _LongChain(conv_patterns.FusedConv):
     """A FusedConv and one more operation: an activation that it cannot hold, or a factor after the residual."""
 
-    epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
     factor: float = 1.0
-
-
-def _epilogue_of(activation: Activation) -> Epilogue:
-    name, parameters, algorithm = activation.post_op
-    return Epilogue(activation=_EPILOGUE_NAMES.get((name, algorithm), name), parameters=tuple(parameters))
 
 
 def _factor_at(node: fx.Node, value: fx.Node) -> float | None:
@@ -62,15 +53,17 @@ def _find_long_chain(graph: GraphView, node: fx.Node) -> Match | None:
     match = conv_patterns.CONVOLUTION.find(graph, node)
     if match is None:
         return None
-    nodes, epilogue, factor = list(match.nodes), _epilogue_of(match.detail.activation), 1.0
-    user = graph.follow(nodes) if match.detail.activation is NONE else None
+    nodes, epilogue, factor = list(match.nodes), match.detail.epilogue, 1.0
+    user = graph.follow(nodes) if epilogue.activation == "none" else None
     if user is not None and user not in graph.barriers and _has_type_of(user, match.output):
-        later = norm_patterns.activation_at(graph, user, match.output)
+        later = activation_at(graph, user, match.output)
         if later is not None and later.activation in toolkit.ACTIVATIONS:
-            nodes, epilogue = [*nodes, user], later
+            nodes, epilogue = [*nodes, user], dataclasses.replace(later, residual=epilogue.residual)
         elif (number := _factor_at(user, match.output)) is not None:
             nodes, factor = [*nodes, user], number
-    return Match(tuple(nodes), nodes[-1], detail=_LongChain(**vars(match.detail), epilogue=epilogue, factor=factor))
+    return Match(
+        tuple(nodes), nodes[-1], detail=_LongChain(**vars(match.detail) | {"epilogue": epilogue}, factor=factor)
+    )
 
 
 def _has_type_of(node: fx.Node, other: fx.Node) -> bool:
@@ -90,7 +83,7 @@ def _with_epilogue(
     from autolayout.implementations.cuda.kernels.epilogue import finish
 
     arguments = geometry.arguments
-    bare = chain.bias is None and not chain.steps and chain.residual is None and epilogue == Epilogue() and factor == 1
+    bare = chain.bias is None and not chain.steps and epilogue == NO_EPILOGUE and factor == 1
 
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
         result = torch.convolution(x, weight, None, *arguments)
@@ -107,7 +100,7 @@ def runs_triton(site: Site) -> bool:
 
 def convolver(site: Site, chain: conv_patterns.FusedConv, geometry: Geometry) -> fused.Compute:
     """Return a convolution with the chain's bias, residual and activation: in one Triton pass where it can be."""
-    epilogue, arguments = _epilogue_of(chain.activation), geometry.arguments
+    epilogue, arguments = chain.epilogue, geometry.arguments
     if runs_triton(site) and epilogue.activation in toolkit.ACTIVATIONS:
         return _with_epilogue(chain, geometry, epilogue)
 
@@ -183,7 +176,7 @@ def _why_nan_is_wrong(
 
 def _check_cudnn(site: Site) -> str | None:
     chain: conv_patterns.FusedConv = site.detail
-    if chain.activation is not RELU or chain.geometry.transposed or chain.geometry.rank == 1:
+    if chain.epilogue.activation != "relu" or chain.geometry.transposed or chain.geometry.rank == 1:
         return "it is for 2-D and 3-D convolutions that end in ReLU"
     if chain.residual is chain.input:
         return "cuDNN's fused call has failed where the residual is the input"

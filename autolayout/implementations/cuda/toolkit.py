@@ -17,7 +17,7 @@ from autolayout.errors import brief, swallowed
 
 logger = logging.getLogger(__name__)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-# The keys of norm_chains.ACTIVATIONS that kernels/activations.py computes.
+# The keys of epilogue.ACTIVATIONS that kernels/activations.py computes.
 ACTIVATIONS = frozenset(
     "none relu hardtanh leaky_relu elu gelu gelu_tanh silu mish hardswish hardsigmoid sigmoid tanh".split()  # noqa: SIM905
 )

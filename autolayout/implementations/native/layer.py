@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,14 @@ from torch import fx
 
 from autolayout.capture.program import TensorMeta, info, tensor_meta, values_in
 from autolayout.core.layout import to_channels_last
-from autolayout.implementations.native import library
+from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.planner import views
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.region import Region, RegionStep
+from autolayout.implementations.patterns.epilogue import NO_EPILOGUE, Epilogue, activation_at, is_number
 from autolayout.implementations.registry import register
 from autolayout.layers.implementation import FusionGroup, GraphView, Match, Pattern
-from autolayout.layers.rules import kind
+from autolayout.layers.rules import argument, kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import CHANNELS_LAST, INFERENCE
 from autolayout.weights.cache import Derived
@@ -106,6 +108,30 @@ def add(name: str, pattern: Pattern, build: Callable[[Site], NativeLayer], purpo
         purpose=purpose,
         **options,
     )
+
+
+def activation_of(graph: GraphView, node: fx.Node, value: object) -> Epilogue | None:
+    """Return the activation that a node applies to ``value``, or None if it is not one that the kernels have."""
+    if not isinstance(value, fx.Node) or node in graph.barriers:
+        return None
+    if kind(node) in ("clamp", "clip") and node.all_input_nodes == [value] and "out" not in node.kwargs:
+        low, high = argument(node, 1, "min"), argument(node, 2, "max")
+        limits = -math.inf if low is None else low, math.inf if high is None else high
+        if not all(is_number(limit) and not math.isnan(limit) for limit in limits):
+            return None
+        return Epilogue(activation="hardtanh", parameters=tuple(map(float, limits)))
+    epilogue = activation_at(graph, node, value)
+    return epilogue if epilogue is not None and epilogue.activation in abi.ACTIVATIONS else None
+
+
+def take_activation(graph: GraphView, nodes: list[fx.Node]) -> Epilogue:
+    """Append to ``nodes`` the activation that follows them, if there is one, and return it."""
+    user = graph.follow(nodes)
+    epilogue = activation_of(graph, user, nodes[-1]) if user is not None and tensor_meta(user) else None
+    if user is None or epilogue is None:
+        return NO_EPILOGUE
+    nodes.append(user)
+    return epilogue
 
 
 def find_operator(planners: dict[str, Callable[..., Any]], graph: GraphView, node: fx.Node) -> Match | None:

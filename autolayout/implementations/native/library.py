@@ -1,4 +1,4 @@
-"""Load the compiled kernels that suit this processor. They are optional: without them ``why_unavailable`` says why."""
+"""Load and call the compiled kernels that suit this processor. Without them, ``why_unavailable`` says why."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import functools
 import importlib.util
 import logging
 import os
+import threading
 import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from autolayout.implementations.native import abi, tensors
 
 logger = logging.getLogger(__name__)
 
@@ -56,13 +59,17 @@ def load() -> ctypes.CDLL:
         library = ctypes.CDLL(_path())
         library.al_use_thread_pool(_thread_pool())
         built_from = library.al_source_checksum() & 0xFFFFFFFF
-    except (OSError, AttributeError) as error:
+        exported = {name: ctypes.c_int64.in_dll(library, name).value for name in abi.EXPECTED}
+    except (OSError, AttributeError, ValueError) as error:
         cause = str(error).rpartition(": ")[2]  # without the file's path, since this goes into reports
         raise Unavailable(f"the native kernels did not load ({cause}); reinstall autolayout") from error
     # In an editable install the code can change without a new build, and would then pass arguments that do not fit.
     sources = sorted(_SOURCES.rglob("*.[ch]"))
     if built_from and sources and built_from != zlib.crc32(b"".join(path.read_bytes() for path in sources)):
         raise Unavailable("the native kernels were built from other sources; reinstall autolayout")
+    for name, expected in abi.EXPECTED.items():
+        if exported[name] != expected:
+            raise Unavailable(f"in the native kernels {name} is {exported[name]}, not {expected}; reinstall autolayout")
     return library
 
 
@@ -84,23 +91,50 @@ def lanes() -> int:
 
 
 @functools.cache
-def function(name: str, *argument_types: type) -> Any:
-    """Return one of the library's functions that returns nothing, set up for arguments of these ctypes types."""
-    return ctypes.CFUNCTYPE(None, *argument_types)((name, load()))
-
-
-@functools.cache
-def address(name: str) -> int:
-    """Return where one of the library's functions lies in memory."""
-    return ctypes.cast(load()[name], ctypes.c_void_p).value or 0
-
-
-@functools.cache
 def panel_channels() -> int:
     """Return how many output channels the loaded library's matrix product computes side by side."""
     return load().al_panel_channels()
 
 
-# Returns the address of a tensor that will only be read. Unlike data_ptr, const_data_ptr (torch 2.12 and newer) leaves
-# a copy-on-write tensor uncopied.
-readable = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+@functools.cache
+def function(name: str, result: Any = None) -> Any:
+    """Return one of the library's functions. Each takes two pointers."""
+    return ctypes.CFUNCTYPE(result, ctypes.c_void_p, ctypes.c_void_p)((name, load()))
+
+
+@functools.cache
+def function_address(name: str) -> int | None:
+    """Return where one of the library's functions lies in memory."""
+    return ctypes.cast(load()[name], ctypes.c_void_p).value
+
+
+class _PerThread(threading.local):
+    scratch: torch.Tensor | None = None  # kept between calls, since fresh pages are slow to touch
+
+
+_local = _PerThread()
+
+
+def scratch(floats: int = 0) -> torch.Tensor:
+    """Return this thread's scratch memory, with at least this many floats. The next kernel may overwrite it.
+
+    Only the tensor is kept, never its address, so an interrupt cannot leave an address behind that has been freed.
+    """
+    memory = _local.scratch
+    if memory is None or memory.numel() < floats:
+        memory = _local.scratch = tensors.empty(floats)
+    return memory
+
+
+def release_scratch() -> None:
+    """Free this thread's scratch memory."""
+    _local.scratch = None
+
+
+def call(name: str, arguments: abi.Struct, floats: int = 0) -> None:
+    """Run a kernel on torch's threads, with as much scratch memory as it asks for, and at least ``floats``."""
+    memory = scratch(floats)
+    workspace = abi.Workspace(memory=memory.data_ptr(), size=memory.numel(), threads=torch.get_num_threads())
+    function(name)(ctypes.addressof(arguments), ctypes.addressof(workspace))
+    if workspace.needed > workspace.size:
+        call(name, arguments, workspace.needed)

@@ -18,7 +18,7 @@ from autolayout.implementations.onednn.packed_weight import PackedWeight
 from autolayout.implementations.onednn.widening import Widening
 from autolayout.implementations.patterns import conv as conv_patterns
 from autolayout.implementations.patterns import fused
-from autolayout.implementations.patterns.activations import NONE, Activation, activation_of
+from autolayout.implementations.patterns.epilogue import IN_PLACE, NO_EPILOGUE, Epilogue, activation_at
 from autolayout.implementations.patterns.finite import has_finite_norm
 from autolayout.implementations.patterns.geometry import Geometry, as_rows, from_rows
 from autolayout.implementations.registry import register
@@ -45,6 +45,8 @@ _OPERATORS = (
     _pack_linear,
 )
 _SMALL_NORM = 1 << 15  # elements; below this, the fixed cost of a oneDNN call is more than torch's whole norm takes
+_POST_OP_NAMES = {"silu": ("swish", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
+_LOSE_NAN = ("relu", "hardtanh", "leaky_relu", "hardsigmoid")  # as post-ops they turn NaN into a number (torch 2.14)
 
 
 def why_no_onednn(dtype: torch.dtype) -> str | None:
@@ -91,12 +93,18 @@ def convolve_unpacked(geometry: Geometry, x: torch.Tensor, weight: torch.Tensor,
     return to_channels_last(torch.convolution(x, weight, bias, *geometry.arguments))
 
 
+def _post_op(epilogue: Epilogue) -> tuple[str, list[float], str]:
+    """Return oneDNN's name, scalars and algorithm for an activation."""
+    name, algorithm = _POST_OP_NAMES.get(epilogue.activation, (epilogue.activation, ""))
+    return name, list(epilogue.parameters), algorithm
+
+
 def convolve_at_any_size(geometry: Geometry, x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor) -> torch.Tensor:
     """Return a convolution that is not transposed, with nothing fused, on the form of the weight that suits ``x``."""
     packed = weight.packed_for(x.shape) if torch.backends.mkldnn.enabled else None
     if packed is None:
         return convolve_unpacked(geometry, x, weight.plain(), bias)
-    return convolve(x, packed, bias, *settings(geometry), *NONE.post_op)
+    return convolve(x, packed, bias, *settings(geometry), *_post_op(NO_EPILOGUE))
 
 
 def _fuses_activation(site: Site) -> bool:
@@ -107,7 +115,7 @@ def _fuses_activation(site: Site) -> bool:
     chain: conv_patterns.FusedConv = site.detail
     if chain.residual is not None:
         return False
-    if not chain.activation.loses_nan:
+    if chain.epilogue.activation not in _LOSE_NAN:
         return True
     return site.output.dtype == torch.float32 and site.input.nbytes < site.output.nbytes
 
@@ -115,9 +123,9 @@ def _fuses_activation(site: Site) -> bool:
 def _build_convolution(site: Site) -> Callable[..., Any]:
     chain: conv_patterns.FusedConv = site.detail
     geometry = chain.geometry.as_2d()
-    inside, afterwards = (chain.activation, NONE) if _fuses_activation(site) else (NONE, chain.activation)
+    inside, afterwards = (chain.epilogue, NO_EPILOGUE) if _fuses_activation(site) else (NO_EPILOGUE, chain.epilogue)
     operator = _convolve_transposed if geometry.transposed else convolve
-    alone: tuple = (*settings(geometry), *inside.post_op)
+    alone: tuple = (*settings(geometry), *_post_op(inside))
     summed: tuple = (*settings(geometry), "add", 1.0, None, [], None)
     overwrite = chain.residual is not None and chain.residual is not chain.input and site.owns(chain.residual)
     memory_format, onednn = FORMATS[geometry.rank + 2], torch.backends.mkldnn
@@ -142,9 +150,9 @@ def _build_convolution(site: Site) -> Callable[..., Any]:
             result = _convolve_into(residual, x, packed, bias, *summed)
         else:
             result = _convolve_add(x, to_channels_last(residual), packed, bias, *summed)
-        return afterwards.in_place(result)
+        return afterwards.apply_(result)
 
-    return fused.kernel(site, prepare, compute, inside.loses_nan)
+    return fused.kernel(site, prepare, compute, inside.activation in _LOSE_NAN)
 
 
 def _widening(site: Site) -> Widening:
@@ -165,7 +173,7 @@ def _build_widened(site: Site) -> Callable[..., Any]:
         packed = weight.packed_for(x.shape) if wide.fits(x) and torch.backends.mkldnn.enabled else None
         if packed is None:
             return None
-        result = wide.narrowed(convolve(x, packed, bias, *settings(wide.geometry), *NONE.post_op))
+        result = wide.narrowed(convolve(x, packed, bias, *settings(wide.geometry), *_post_op(NO_EPILOGUE)))
         # The zeros in the wider kernel spread a NaN or an infinity to neighbouring pixels.
         return fused.finish(site.detail, result, residual) if has_finite_norm(result) else None
 
@@ -177,14 +185,14 @@ def _find_linear(graph: GraphView, node: fx.Node) -> Match | None:
     if constants is None:
         return None
     user = graph.follow([node])
-    activation = user and user not in graph.barriers and activation_of(user)
-    if user and activation and not activation.loses_nan:
-        return Match((node, user), user, detail=(*constants, activation))
-    return Match((node,), node, detail=(*constants, NONE))
+    epilogue = user and user not in graph.barriers and activation_at(graph, user, node)
+    if user and epilogue and epilogue.activation in IN_PLACE and epilogue.activation not in _LOSE_NAN:
+        return Match((node, user), user, detail=(*constants, epilogue))
+    return Match((node,), node, detail=(*constants, NO_EPILOGUE))
 
 
 def _build_linear(site: Site) -> Callable[..., Any]:
-    activation: Activation = site.detail[2]
+    post_op = _post_op(site.detail[2])
     output: TensorMeta = site.output
     dtype, rows, unfused = output.dtype, math.prod(output.shape[:-1]), site.unfused
     features = site.input.shape[-1]
@@ -205,7 +213,7 @@ def _build_linear(site: Site) -> Callable[..., Any]:
         packed = weights[0].packed_for((x.numel() // features,)) if torch.backends.mkldnn.enabled else None
         if packed is None:
             return unfused(x)
-        return _linear(x.to(dtype), packed, weights[1], *activation.post_op)
+        return _linear(x.to(dtype), packed, weights[1], *post_op)
 
     return run
 

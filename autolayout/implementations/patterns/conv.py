@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import fx
 
 from autolayout.capture.program import TensorMeta, info, tensor_meta
-from autolayout.implementations.patterns.activations import NONE, Activation, activation_of
+from autolayout.implementations.patterns.epilogue import IN_PLACE, Epilogue, activation_at, is_like
 from autolayout.implementations.patterns.geometry import Geometry, conv_operands, geometry_of, pointwise
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind
 
-Step = tuple[str, tuple]  # a per-channel operation, and its constants
+ChannelStep = tuple[str, tuple]  # a per-channel operation, and its constants
 _NORM_ARGUMENTS = ("running_mean", "running_var", "weight", "bias")
 
 
@@ -28,9 +28,13 @@ class FusedConv:
     weight: fx.Node | None
     bias: fx.Node | None
     geometry: Geometry
-    steps: tuple[Step, ...]
-    residual: fx.Node | None
-    activation: Activation
+    steps: tuple[ChannelStep, ...]
+    epilogue: Epilogue
+
+    @property
+    def residual(self) -> fx.Node | None:
+        """The node that is added, or None."""
+        return self.epilogue.residual
 
     @property
     def constants(self) -> list[Any]:
@@ -48,7 +52,7 @@ def _other_operand(node: fx.Node, value: fx.Node) -> Any:
     return node.args[0] if commutes else None
 
 
-def _step(graph: GraphView, node: fx.Node, value: fx.Node, image: TensorMeta) -> Step | None:
+def _step(graph: GraphView, node: fx.Node, value: fx.Node, image: TensorMeta) -> ChannelStep | None:
     """Return the per-channel operation that a node applies to ``value``, or None if it does something else."""
     if node.target is F.batch_norm:
         constants = (
@@ -66,31 +70,26 @@ def _step(graph: GraphView, node: fx.Node, value: fx.Node, image: TensorMeta) ->
     return (kind(node), (other,)) if per_channel and (meta or isinstance(other, (int, float))) else None
 
 
-def _is_like(node: Any, image: TensorMeta) -> bool:
-    meta = tensor_meta(node)
-    return meta is not None and (meta.shape, meta.dtype, meta.device) == (image.shape, image.dtype, image.device)
-
-
-def _extend(graph: GraphView, nodes: list[fx.Node], steps: list[Step], add: bool) -> tuple[Any, Activation]:
-    """Grow a chain as far as it goes, by appending to ``nodes`` and ``steps``. Returns its residual and activation.
+def _extend(graph: GraphView, nodes: list[fx.Node], steps: list[ChannelStep], add: bool) -> Epilogue:
+    """Grow a match as far as it goes, by appending to ``nodes`` and ``steps``, and return its Epilogue.
 
     A residual is taken in only with ``add``.
     """
     image: Any = tensor_meta(nodes[0])
     residual = None
-    while (user := graph.follow(nodes)) is not None and _is_like(user, image) and user not in graph.barriers:
+    while (user := graph.follow(nodes)) is not None and is_like(user, image) and user not in graph.barriers:
         other: Any = _other_operand(user, nodes[-1]) if kind(user) == "add" else None
-        if (activation := activation_of(user)) is not None:
+        if (found := activation_at(graph, user, nodes[-1])) and found.activation in IN_PLACE:
             nodes.append(user)
-            return residual, activation
+            return replace(found, residual=residual)
         if residual is None and (step := _step(graph, user, nodes[-1], image)) is not None:
             steps.append(step)
-        elif add and residual is None and _is_like(other, image) and not graph.is_fixed(other):
+        elif add and residual is None and is_like(other, image) and not graph.is_fixed(other):
             residual = other
         else:
             break
         nodes.append(user)
-    return residual, NONE
+    return Epilogue(residual)
 
 
 def _find_convolution(graph: GraphView, node: fx.Node) -> Match | None:
@@ -100,11 +99,9 @@ def _find_convolution(graph: GraphView, node: fx.Node) -> Match | None:
     x, weight, bias = conv_operands(node)
     if graph.is_fixed(x) or not (graph.is_constant(weight) and graph.is_constant(bias)):
         return None
-    nodes, steps = [node], list[Step]()
-    residual, activation = _extend(graph, nodes, steps, add=True)
-    return Match(
-        tuple(nodes), nodes[-1], detail=FusedConv(x, weight, bias, geometry, tuple(steps), residual, activation)
-    )
+    nodes, steps = [node], list[ChannelStep]()
+    epilogue = _extend(graph, nodes, steps, add=True)
+    return Match(tuple(nodes), nodes[-1], detail=FusedConv(x, weight, bias, geometry, tuple(steps), epilogue))
 
 
 def _find_norm(graph: GraphView, node: fx.Node) -> Match | None:
@@ -115,24 +112,24 @@ def _find_norm(graph: GraphView, node: fx.Node) -> Match | None:
     if not image or not step or graph.is_fixed(x):
         return None
     nodes, steps = [node], [step]
-    _, activation = _extend(graph, nodes, steps, add=False)
+    epilogue = _extend(graph, nodes, steps, add=False)
     geometry = pointwise(len(image.shape) - 2, image.shape[1])
-    return Match(tuple(nodes), nodes[-1], detail=FusedConv(x, None, None, geometry, tuple(steps), None, activation))
+    return Match(tuple(nodes), nodes[-1], detail=FusedConv(x, None, None, geometry, tuple(steps), epilogue))
 
 
 CONVOLUTION = Pattern("convolution + BatchNorm or scale + residual + activation", _find_convolution)
 NORM = Pattern("BatchNorm + activation, with no convolution before it", _find_norm)
 
 
-def fold(chain: FusedConv, output: TensorMeta, values: Iterator[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+def fold(fused: FusedConv, output: TensorMeta, values: Iterator[Any]) -> tuple[torch.Tensor, torch.Tensor]:
     """Return one weight and one bias that do the work of the convolution and all of its steps.
 
     Args:
-        chain: The chain.
+        fused: The convolution and its steps.
         output: What its result looked like. That gives the channels, the dtype and the device.
-        values: The present values of ``chain.constants``.
+        values: The present values of ``fused.constants``.
     """
-    weight, bias, geometry, channels = next(values), next(values), chain.geometry, output.shape[1]
+    weight, bias, geometry, channels = next(values), next(values), fused.geometry, output.shape[1]
     wide = torch.promote_types(output.dtype, torch.float32)
 
     def vector(value: Any, missing: float = 0.0) -> torch.Tensor:
@@ -140,7 +137,7 @@ def fold(chain: FusedConv, output: TensorMeta, values: Iterator[Any]) -> tuple[t
         return tensor.detach().reshape(-1).expand(channels)
 
     scale, shift = vector(1.0), vector(bias)
-    for name, constants in chain.steps:
+    for name, constants in fused.steps:
         operands = [next(values) for _ in constants]
         if name == "batch_norm":
             mean, variance, gain, offset, eps = operands

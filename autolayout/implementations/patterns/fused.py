@@ -29,9 +29,7 @@ def needs_cache(site: Site) -> str | None:
 
 def finish(chain: FusedConv, result: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
     """Add the residual and apply the activation, in place, for a kernel that does not fuse them."""
-    if residual is not None:
-        result.add_(residual)
-    return chain.activation.in_place(result)
+    return chain.epilogue.apply_(result, residual)
 
 
 def result_shape(geometry: Geometry, inputs: int, outputs: int, shape: tuple[int, ...]) -> tuple[int, ...] | None:

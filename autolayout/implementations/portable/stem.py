@@ -22,7 +22,7 @@ from autolayout.implementations.cuda import toolkit
 from autolayout.implementations.cuda.convolutions import convolver, runs_triton
 from autolayout.implementations.patterns import conv as conv_patterns
 from autolayout.implementations.patterns import fused
-from autolayout.implementations.patterns.activations import NONE
+from autolayout.implementations.patterns.epilogue import NO_EPILOGUE
 from autolayout.implementations.patterns.geometry import Geometry, geometry_of
 from autolayout.implementations.registry import register
 from autolayout.layers.implementation import GraphView, Match, Pattern
@@ -146,7 +146,7 @@ def _build_inference(site: Site) -> Callable[..., Any]:
     padding, with_triton = _padding_for(site), runs_triton(site)
     # A residual has the real number of channels, so it can be added only to the narrowed result.
     ends_apart = padding.wide_outputs > padding.outputs and chain.residual is not None
-    first_part = dataclasses.replace(chain, residual=None, activation=NONE) if ends_apart else chain
+    first_part = dataclasses.replace(chain, epilogue=NO_EPILOGUE) if ends_apart else chain
     convolve: Any = convolver(site, first_part, chain.geometry)
 
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:

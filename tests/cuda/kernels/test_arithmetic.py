@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from autolayout.core.layout import has_channels_innermost, to_channels_last
 from autolayout.implementations.cuda import toolkit
-from autolayout.implementations.patterns.norm import Epilogue
+from autolayout.implementations.patterns.epilogue import Epilogue
 from tests.cuda.kernels.interpreter import interpreted, launches, on_every_device, tiled, touched
 from tests.support import assert_close
 

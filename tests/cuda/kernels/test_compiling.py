@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from autolayout.implementations.cuda import budget, toolkit
-from autolayout.implementations.patterns.norm import Epilogue
+from autolayout.implementations.patterns.epilogue import Epilogue
 from autolayout.implementations.portable.stem import widened
 from tests.cuda.child import scenario
 

@@ -8,21 +8,21 @@ import torch.nn.functional as F
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from autolayout.implementations.native import library
-from autolayout.implementations.native.ops import activations, convolution, moves, pools
+from autolayout.implementations.native import abi, library
+from autolayout.implementations.native.ops import convolution, moves, pools
 from autolayout.implementations.native.ops.weights import ConvolutionWeights
 from autolayout.implementations.native.planner import executable
 from autolayout.implementations.native.planner.builder import elementwise
 from autolayout.implementations.native.planner.region import Region, RegionStep
 from autolayout.implementations.native.planner.values import new_tensor
+from autolayout.implementations.patterns.epilogue import Epilogue
 from autolayout.implementations.patterns.geometry import Geometry
-from autolayout.implementations.patterns.norm import Epilogue
 from tests.support import assert_close
 
 pytestmark = pytest.mark.skipif(library.why_unavailable() is not None, reason=str(library.why_unavailable()))
 PARAMETERS = {"hardtanh": (-0.5, 1.5), "leaky_relu": (0.2,), "elu": (0.7,)}
 channels = st.one_of(st.integers(1, 20), st.integers(1, 100))
-epilogues = st.sampled_from(activations.NAMES).map(lambda name: Epilogue(None, name, PARAMETERS.get(name, ())))
+epilogues = st.sampled_from(abi.ACTIVATIONS).map(lambda name: Epilogue(None, name, PARAMETERS.get(name, ())))
 runs = st.tuples(
     st.sampled_from(["dense", "slice", "nchw"]),
     st.sampled_from([None, None, math.nan, math.inf, -math.inf]),
@@ -90,7 +90,7 @@ def check_convolution(geometry, shape, outputs, epilogue, has_residual, run):
 
     def plan(builder, *values):
         x, *rest = map(builder.operand, values)
-        return convolution.convolve(builder, weights, x, *(rest or [None]), activations.encode(epilogue))
+        return convolution.convolve(builder, weights, x, *(rest or [None]), abi.activation(epilogue))
 
     assert_like(natively(plan, x, *residual), epilogue.apply(plain, *residual))
     return weights
@@ -196,7 +196,7 @@ def test_winograd():
     assert seen == {(2, False), (4, False), (2, True), (4, True)}
 
 
-@pytest.mark.parametrize("name", activations.NAMES)
+@pytest.mark.parametrize("name", abi.ACTIVATIONS)
 def test_activations_over_their_whole_range(name):
     epilogue, powers = Epilogue(None, name, PARAMETERS.get(name, ())), torch.logspace(-30, 30, 601)
     x = torch.cat([torch.linspace(-100, 100, 4001), powers, -powers, torch.tensor([math.nan, math.inf, -math.inf])])
@@ -204,7 +204,7 @@ def test_activations_over_their_whole_range(name):
     def plan(builder, x):
         x = builder.operand(x)
         out = new_tensor(1, x.shape[1], ())
-        builder.calls.append(elementwise(out.buffer, x.buffer, activation=activations.encode(epilogue)))
+        builder.calls.append(elementwise(out.buffer, x.buffer, activation=abi.activation(epilogue)))
         return out
 
     want = epilogue.apply(x[None].double()).float()
@@ -228,7 +228,7 @@ def test_elementwise(shape, kinds, epilogue, run):
             new_tensor(*shape[:2], shape[2:]),
             [v.buffer if k else None for v, k in zip(others, kinds, strict=True)],
         )
-        builder.calls.append(elementwise(out.buffer, x.buffer, *blocks, activations.encode(epilogue)))
+        builder.calls.append(elementwise(out.buffer, x.buffer, *blocks, abi.activation(epilogue)))
         return out
 
     want = x.double() * (factor if kinds[0] else 1) + (term if kinds[1] else 0)

@@ -1,11 +1,12 @@
 """The other tests here skip themselves without the library, so this one fails where it should have been there."""
 
 import os
+import re
 import shutil
 
 import pytest
 
-from autolayout.implementations.native import library
+from autolayout.implementations.native import abi, library
 
 
 def test_the_library_is_built_wherever_there_is_a_compiler():
@@ -28,3 +29,29 @@ def test_a_build_of_other_sources_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(library, "_SOURCES", tmp_path)
     with pytest.raises(library.Unavailable, match="other sources"):
         library.load.__wrapped__()
+
+
+@pytest.mark.parametrize("name", ["al_size_of_Conv", "al_value_of_MOST_TILES"])
+def test_a_build_that_disagrees_about_a_size_or_a_limit_is_refused(name, monkeypatch):
+    if library.why_unavailable():
+        pytest.skip(library.why_unavailable())
+    monkeypatch.setitem(abi.EXPECTED, name, abi.EXPECTED[name] + 8)
+    with pytest.raises(library.Unavailable, match=name):
+        library.load.__wrapped__()
+
+
+def test_each_struct_has_the_fields_of_the_c_in_their_order():
+    source = re.sub("//.*", "", "".join(path.read_text() for path in library._SOURCES.rglob("*.[ch]")))
+    structs = re.findall(r"typedef struct {([^}]*)} (\w+);", source)
+    bodies = {name: body for body, name in structs}
+    assert len(bodies) == len(structs), "two structs have one name"
+    names = re.findall(r"^EXPORT_SIZE\((\w+)\)", source, re.MULTILINE)
+    assert {f"al_size_of_{name}" for name in names} == {name for name in abi.EXPECTED if "size_of" in name}
+    for name in names:
+        body = re.sub(r"\(\*(\w+)\)\(.*\)", r"\1", bodies[name])  # a pointer to a function
+        assert [field.rstrip("_") for field, _ in getattr(abi, name)._fields_] == re.findall(r"(\w+)[,;]", body)
+
+
+def test_a_misspelt_field_is_an_error():
+    with pytest.raises(AttributeError):
+        abi.Interleave(pixels=1, chanels=2)

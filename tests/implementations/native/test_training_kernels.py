@@ -4,8 +4,10 @@ import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from autolayout.implementations.native import abi
 from autolayout.implementations.native.training import (
     activation,
+    calls,
     convolution,
     depthwise,
     excitation,
@@ -14,11 +16,11 @@ from autolayout.implementations.native.training import (
     norm,
     pixel_shuffle,
     resample,
-    window,
 )
 from autolayout.implementations.native.training.weight_gradient import WeightGradient
+from autolayout.implementations.patterns.epilogue import ACTIVATIONS, Epilogue
 from autolayout.implementations.patterns.geometry import Geometry, pointwise
-from autolayout.implementations.patterns.norm import ACTIVATIONS, BATCH, FROZEN, GROUP, INSTANCE, Epilogue, FusedNorm
+from autolayout.implementations.patterns.norm import BATCH, FROZEN, GROUP, INSTANCE, FusedNorm
 from tests.implementations.native.training_support import (
     assert_like_torch,
     assert_matches,
@@ -75,7 +77,7 @@ def test_norms(kind, name, sizes, present, poison, seed):
     slope = torch.rand(channels if seed % 2 else 1) if name == "prelu" else None
     running = (torch.randn(channels), torch.rand(channels) + 0.5) if kind in (BATCH, FROZEN) else (None, None)
     wanted = [value if value is None else value.double() for value in running]
-    layer = norm.Layer(FusedNorm(kind, None, None, None, 1e-3, epilogue_of(name), groups, momentum=0.3))
+    layer = norm.NormLayer(FusedNorm(kind, None, None, None, 1e-3, epilogue_of(name), groups, momentum=0.3))
     assert layer.fits(x, residual, slope, weight, bias, *running)
 
     def reference(x, weight, bias, slope, residual):
@@ -84,7 +86,7 @@ def test_norms(kind, name, sizes, present, poison, seed):
         else:  # torch's own backward wants both or neither
             gain = x.new_ones(channels) if weight is None else weight
             z = F.group_norm(x, groups or channels, gain, x.new_zeros(channels) if bias is None else bias, 1e-3)
-        return layer.chain.epilogue.apply(z, residual, slope)
+        return layer.fused.epilogue.apply(z, residual, slope)
 
     # At a NaN, torch's derivatives of these differ between its vector code and its scalar code.
     gradients = poison is None or (name not in ("hardtanh", "hardswish", "hardsigmoid", "elu") and kind != FROZEN)
@@ -102,10 +104,10 @@ def test_norms(kind, name, sizes, present, poison, seed):
 def test_a_large_mean_costs_no_precision(kind):
     start(0)
     x = torch.randn(2, 12, 90, 90) + 1000
-    layer = norm.Layer(FusedNorm(kind, None, None, None, 1e-5, groups=3 * (kind == GROUP)))
+    layer = norm.NormLayer(FusedNorm(kind, None, None, None, 1e-5, groups=3 * (kind == GROUP)))
     assert_like_torch(
         lambda x: norm.NativeNorm.apply(x, None, None, None, None, layer, (None, None)),
-        lambda x: layer.chain.normalize(x, None, None),
+        lambda x: layer.fused.normalize(x, None, None),
         [x],
         0,
     )
@@ -120,7 +122,7 @@ def test_activations(name, channels, pixels, scale, seed):
     x, grad = torch.randn(2, 2, channels, pixels)
     x *= scale
     x.view(-1)[:5] = torch.tensor([0, -3, 3, -0.5, 1.5])[: x.numel()]  # every kink
-    native = activation.native(epilogue)
+    native = abi.activation(epilogue)
     assert_like_torch(
         lambda x: activation.NativeActivation.apply(x.contiguous(), epilogue, native),
         epilogue.apply,
@@ -205,7 +207,7 @@ def check_weight_gradient(geometry, extent, batch, groups, outputs, inputs, thre
     y = torch.convolution(x.double(), weight, None, *geometry.arguments)
     grad = torch.randn(y.shape)
     (want,) = torch.autograd.grad(y, weight, grad.double())
-    sliding = window.window_of(geometry, batch, extent, y.shape[2:])
+    sliding = calls.window_of(geometry, batch, extent, y.shape[2:])
     kernel = WeightGradient(sliding, groups, outputs, inputs, threads, winograd)
     got = kernel(laid_out(x, seed), laid_out(grad, seed // 4), weight.shape)
     if (kernel.winograd or kernel.exchanged) and poison is not None:  # it may spread over the taps, and is never lost

@@ -8,7 +8,6 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from autolayout.implementations.native import library
-from autolayout.implementations.native.training import calls
 
 needs_library = pytest.mark.skipif(library.why_unavailable() is not None, reason=str(library.why_unavailable()))
 # Every tail of every vector width, and a few counts that fill several tiles.
@@ -24,7 +23,7 @@ def examples(count):
 def start(seed):
     """Seed torch, and free the scratch memory so that a sanitizer sees its exact size."""
     torch.manual_seed(seed)
-    calls.release_scratch()
+    library.release_scratch()
 
 
 def poisoned(tensor, poison):

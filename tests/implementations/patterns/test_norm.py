@@ -53,7 +53,7 @@ def chains_in(model):
 
 
 @pytest.mark.parametrize(
-    ("layer", "ending", "want"),
+    ("layer", "epilogue", "want"),
     [
         (norm, lambda m, y, x: F.relu6(y.add_(x), inplace=True), ("batch", True, "hardtanh", (0, 6))),
         (lambda: norm().eval(), lambda m, y, x: F.leaky_relu(x + y, 0.2), ("frozen", True, "leaky_relu", (0.2,))),

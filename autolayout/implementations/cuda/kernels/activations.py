@@ -9,7 +9,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from autolayout.implementations.patterns.norm import Epilogue
+from autolayout.implementations.patterns.epilogue import Epilogue
 
 
 def arguments_for(epilogue: Epilogue) -> tuple[float, float, str]:

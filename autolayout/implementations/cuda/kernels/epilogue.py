@@ -12,7 +12,7 @@ from autolayout.implementations.cuda.kernels import tiles
 from autolayout.implementations.cuda.kernels.activations import activate, arguments_for
 from autolayout.implementations.cuda.kernels.launch import dense, kernel
 from autolayout.implementations.cuda.kernels.tiles import locate, read, tile_at
-from autolayout.implementations.patterns.norm import Epilogue
+from autolayout.implementations.patterns.epilogue import Epilogue
 
 
 @kernel(tiles.WARPS, tiles.FORWARD_REGISTERS)

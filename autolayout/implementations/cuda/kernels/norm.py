@@ -11,7 +11,7 @@ from autolayout.implementations.aten.training import is_ordinary_backward
 from autolayout.implementations.cuda.kernels.launch import dense
 from autolayout.implementations.cuda.kernels.norm_backward import backward
 from autolayout.implementations.cuda.kernels.norm_forward import Norm, Running, forward
-from autolayout.implementations.patterns.norm import Epilogue
+from autolayout.implementations.patterns.epilogue import Epilogue
 
 _MaybeTensor = torch.Tensor | None
 

@@ -35,7 +35,7 @@ from autolayout.implementations.cuda.kernels.groups import (
 from autolayout.implementations.cuda.kernels.launch import kernel
 from autolayout.implementations.cuda.kernels.norm_forward import Norm
 from autolayout.implementations.cuda.kernels.tiles import locate, read, tile_at
-from autolayout.implementations.patterns.norm import Epilogue
+from autolayout.implementations.patterns.epilogue import Epilogue
 
 _NO_ACTIVATION = arguments_for(Epilogue())
 

@@ -37,7 +37,7 @@ from autolayout.implementations.cuda.kernels.groups import (
 )
 from autolayout.implementations.cuda.kernels.launch import kernel
 from autolayout.implementations.cuda.kernels.tiles import locate, read, tile_at
-from autolayout.implementations.patterns.norm import Epilogue
+from autolayout.implementations.patterns.epilogue import Epilogue
 
 Running = tuple[torch.Tensor | None, torch.Tensor | None]  # BatchNorm's running mean and variance
 

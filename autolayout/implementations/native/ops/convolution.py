@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-import struct
 from typing import Any
 
 import numpy as np
 
-from autolayout.implementations.native import library
+from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.ops import moves
 from autolayout.implementations.native.ops.weights import ConvolutionWeights, Phase
 from autolayout.implementations.native.planner.builder import (
-    NO_ACTIVATION,
-    Activation,
     Builder,
     KernelCall,
     WorkSize,
@@ -22,17 +19,6 @@ from autolayout.implementations.native.planner.builder import (
 )
 from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, in_3d, new_tensor
 from autolayout.implementations.patterns.fused import result_shape
-
-_CONV = struct.Struct("9q 4q Q 3q 3q 3Q q 2q 2q q2d")
-_WINOGRAD = struct.Struct("q 9q 4q 3Q 3q q2d")
-_DEPTHWISE = struct.Struct("18q 2q 3Q q q2d")
-_MOST_PIXELS, _MOST_TAPS, _MOST_TILES, _GAP = (
-    192,
-    32,
-    96,
-    16,
-)  # as in csrc/inference/conv.c and csrc/inference/winograd.c
-_DEPTHWISE_TILES = 10, 8, 7, 5  # as in csrc/inference/depthwise.c
 
 # Tuned on a core with 32 KiB of first-level and 512 KiB of second-level cache. Sizes are in floats.
 _CHUNK = 256  # steps of a sum that are done at a time. Longer ones are no faster, and round more
@@ -71,7 +57,7 @@ def _direct_pieces(positions: int, taps: int, depth: int, outputs: int, groups: 
     """Return the block, parts, chunk_taps and chunk_depth of csrc/inference/conv.c."""
     units = groups * max(1, _up(outputs, library.lanes()) * library.lanes() // library.panel_channels())
     is_small = taps * depth * outputs * groups <= _SMALL_WEIGHTS
-    most = 48 if is_small else _MOST_PIXELS
+    most = 48 if is_small else abi.MOST_PIXELS
     is_uneven = units < _EVEN * _up(units, work.threads) * work.threads and positions >= _FEW_USES * work.threads
     if is_uneven or units < work.threads or outputs * groups * taps < positions:  # share out pixels, not weights
         most = min(most, _up(positions, 12 * work.threads) * 12)
@@ -79,7 +65,7 @@ def _direct_pieces(positions: int, taps: int, depth: int, outputs: int, groups: 
     parts = _parts(_up(positions, block), units, work.threads)
     if depth > _CHUNK:
         return block, parts, 1, _up(_up(depth, _up(depth, _CHUNK)), 16) * 16
-    chunks = _up(max(taps, 1), min(_MOST_TAPS, _CHUNK // depth))
+    chunks = _up(max(taps, 1), min(abi.MOST_CHUNK_TAPS, _CHUNK // depth))
     return block, parts, _up(max(taps, 1), chunks), depth
 
 
@@ -119,10 +105,10 @@ def _winograd_pieces(
     planes, units = (side + 2) ** 2, max(1, vectors * lanes // panel)
     most = _TILE_MEMORY // (planes * (steps + min(outputs, 64)))
     most = max(most, 12, min(outputs // 4, 72) if outputs > 128 else 0)  # large weights need more tiles to repay them
-    block = _even_block(tiles, min(_MOST_TILES, most // 6 * 6), 6, work.threads // math.gcd(groups, work.threads))
+    block = _even_block(tiles, min(abi.MOST_TILES, most // 6 * 6), 6, work.threads // math.gcd(groups, work.threads))
     chunk = max(1, 64 // panel)
     width = min(vectors * lanes, (chunk + 1) * panel - lanes)
-    scratch = planes * (block * (steps + width) + 2 * _GAP) + 16
+    scratch = planes * (block * (steps + width) + 2 * abi.GAP) + 16
     return side, block, _parts(groups * _up(tiles, block), units, work.threads), chunk, scratch
 
 
@@ -145,7 +131,7 @@ def _add_phase(
     phase: Phase,
     buffers: tuple[Buffer | None, ...],
     sizes: tuple[tuple[int, ...], tuple[int, ...]],
-    activation: Activation,
+    activation: abi.Struct,
     exact: bool,
 ) -> None:
     """Add the call for one phase. ``sizes`` are the extents of the input and of the whole result."""
@@ -169,21 +155,26 @@ def _add_phase(
     else:
         first_tap, end_tap = _live_taps(phase, size, extent, stride)
     may_tile = not (exact or builder.careful) and weights.suits_winograd
+    common = {"in_": size, "out": extent, "groups": groups, "outputs": outputs, "activation": activation}
+    common |= {"bias": weights.bias, "zeros": weights.zeros}
 
-    def arguments(work: WorkSize) -> tuple[str, bytes]:
+    def arguments(work: WorkSize) -> tuple[str, abi.Struct]:
         kernel_depth, live = len(phase.by_axis[0]), end_tap - first_tap
         tiling = _winograd_pieces(extent, kernel_depth, live, groups, depth, outputs, work) if may_tile else None
         if tiling is not None:
             side, block, parts, chunk, scratch = tiling
             builder.scratch = max(builder.scratch, scratch)
-            padding = [-offsets[0] for offsets in phase.by_axis]
-            addresses = weights.winograd(side).data_ptr(), weights.bias, weights.zeros
-            shape = (side, *size, *extent, *padding, kernel_depth, groups, depth, outputs)
-            return "al_winograd", _WINOGRAD.pack(*shape, *addresses, block, parts, chunk, *activation)
-        pieces = _direct_pieces(work.images * pixels, live, depth, outputs, groups, work)
-        shape = (*size, *extent, *stride, *out_step, origin, phase.offsets.buffer_info()[0], taps, first_tap, end_tap)
-        addresses = phase.packed.data_ptr(), weights.bias, weights.zeros
-        return "al_conv", _CONV.pack(*shape, groups, depth, outputs, *addresses, weights.narrow, *pieces, *activation)
+            padding = tuple([-offsets[0] for offsets in phase.by_axis])
+            return "al_winograd", abi.Winograd(
+                side=side, padding=padding, kernel_depth=kernel_depth, inputs=depth, block=block, parts=parts,
+                chunk=chunk, weights=weights.winograd(side).data_ptr(), **common,
+            )  # fmt: skip
+        block, parts, chunk_taps, chunk_depth = _direct_pieces(work.images * pixels, live, depth, outputs, groups, work)
+        return "al_conv", abi.Conv(
+            stride=stride, out_step=out_step, out_origin=origin, offsets=phase.offsets.buffer_info()[0], taps=taps,
+            first_tap=first_tap, end_tap=end_tap, depth=depth, weights=phase.packed.data_ptr(), narrow=weights.narrow,
+            block=block, parts=parts, chunk_taps=chunk_taps, chunk_depth=chunk_depth, **common,
+        )  # fmt: skip
 
     # Threads wait for each other after a shared call, so it has to save them much reading.
     weight_count, reuse = taps * depth * weights.outputs, pixels
@@ -195,22 +186,23 @@ def _add_phase(
 
 
 def _add_depthwise(
-    builder: Builder, weights: ConvolutionWeights, out: PlannedTensor, x: PlannedTensor, activation: Activation
+    builder: Builder, weights: ConvolutionWeights, out: PlannedTensor, x: PlannedTensor, activation: abi.Struct
 ) -> None:
     geometry, width = weights.geometry, out.shape[-1]
     if weights.outputs > weights.inputs:
         x = moves.repeat_channels(builder, x, weights.outputs // weights.inputs)
     assert weights.depthwise is not None
-    tile = min(_DEPTHWISE_TILES, key=lambda outputs: _up(width, outputs) * (outputs + 1))
+    tile = min(abi.DEPTHWISE_TILES, key=lambda outputs: _up(width, outputs) * (outputs + 1))
     padding = geometry.padding
     if geometry.transposed:  # its taps were packed in reverse
         axes = zip(geometry.kernel, geometry.dilation, padding, strict=True)
         padding = tuple((taps - 1) * gap - pad for taps, gap, pad in axes)
-    channels = weights.outputs, weights.inputs // geometry.groups
-    settings = *in_3d(geometry.kernel), *in_3d(geometry.stride), *in_3d(padding, 0), *in_3d(geometry.dilation)
-    addresses = weights.depthwise.data_ptr(), weights.bias, weights.zeros
-    sizes = *in_3d(x.extent), *in_3d(out.extent)
-    arguments = _DEPTHWISE.pack(*sizes, *settings, *channels, *addresses, tile, *activation)
+    arguments = abi.Depthwise(
+        in_=in_3d(x.extent), out=in_3d(out.extent), kernel=in_3d(geometry.kernel), stride=in_3d(geometry.stride),
+        padding=in_3d(padding, 0), dilation=in_3d(geometry.dilation), channels=weights.outputs,
+        members=weights.inputs // geometry.groups, weights=weights.depthwise.data_ptr(), bias=weights.bias,
+        zeros=weights.zeros, tile=tile, activation=activation,
+    )  # fmt: skip
     builder.calls.append(KernelCall((out.buffer, x.buffer), ("al_depthwise", arguments)))
 
 
@@ -219,7 +211,7 @@ def convolve(
     weights: ConvolutionWeights,
     x: PlannedTensor,
     residual: PlannedTensor | None = None,
-    activation: Activation = NO_ACTIVATION,
+    activation: abi.Struct = abi.NO_ACTIVATION,
     exact: bool = False,
 ) -> PlannedTensor:
     """Add ``activation(convolution(x) + residual)`` to a program, and return its result.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +10,13 @@ import numpy as np
 from torch import fx
 
 from autolayout.implementations.aten import shuffle
-from autolayout.implementations.native import layer, library
+from autolayout.implementations.native import abi, layer, library
 from autolayout.implementations.native.planner.builder import Builder, KernelCall, Offsets
 from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, in_3d, new_tensor
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
 
-_RESIZE, _INTERLEAVE = struct.Struct("7q Q"), struct.Struct("2q")
 _LINEAR = {"linear": 1, "bilinear": 2, "trilinear": 3}  # the spatial axes that each mode is for
 
 
@@ -112,7 +110,9 @@ def interpolate(
     if builder.careful or _LINEAR[mode] != len(axes):
         raise Declined("it is for finite numbers")
     blends = np.concatenate([_blends(*axis, bool(align_corners)) for axis in [(1, 1)] * (3 - len(axes)) + axes])
-    arguments = _RESIZE.pack(*in_3d(x.extent), *in_3d(out.extent), x.shape[1], builder.table(blends))
+    arguments = abi.Resize(
+        in_=in_3d(x.extent), out=in_3d(out.extent), channels=x.shape[1], blends=builder.table(blends)
+    )
     builder.calls.append(KernelCall((out.buffer, x.buffer), ("al_resize", arguments)))
     return out
 
@@ -174,10 +174,8 @@ def repeat_channels(builder: Builder, x: PlannedTensor, times: int) -> PlannedTe
 
 def _interleave(builder: Builder, like: PlannedTensor, even: Buffer, odd: Buffer) -> PlannedTensor:
     """Return images with the batch and extent of ``like``, whose channels come from two buffers in turn."""
-    out, arguments = (
-        new_tensor(like.shape[0], 2 * even.channels, like.extent),
-        _INTERLEAVE.pack(even.pixels, even.channels),
-    )
+    out = new_tensor(like.shape[0], 2 * even.channels, like.extent)
+    arguments = abi.Interleave(pixels=even.pixels, channels=even.channels)
     builder.calls.append(KernelCall((out.buffer, even, odd), ("al_interleave", arguments)))
     return out
 

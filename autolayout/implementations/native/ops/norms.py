@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +10,10 @@ import torch.nn.functional as F
 from torch import fx
 
 from autolayout.capture.program import tensor_meta
-from autolayout.implementations.native import layer, library
-from autolayout.implementations.native.ops import activations
-from autolayout.implementations.native.ops.products import FusedChain, with_any_activation
+from autolayout.implementations.native import abi, layer, library
+from autolayout.implementations.native.ops.products import with_any_activation
 from autolayout.implementations.native.ops.weights import Vectors
-from autolayout.implementations.native.planner.builder import NO_ACTIVATION, Builder, KernelCall, constant, elementwise
+from autolayout.implementations.native.planner.builder import Builder, KernelCall, elementwise
 from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, new_tensor
 from autolayout.implementations.patterns import conv as conv_patterns
 from autolayout.implementations.patterns import norm as norm_patterns
@@ -24,8 +22,7 @@ from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument
 from autolayout.layers.site import Site
 
-_GROUP_NORM, _LAYER_NORM = struct.Struct("4q d 2Q"), struct.Struct("2q d 2Q")
-_GROUP_NORMS = norm_patterns.group_norm_pattern(activations.NAMES)
+_GROUP_NORMS = norm_patterns.group_norm_pattern(abi.ACTIVATIONS)
 _CHUNK_FLOATS = 8192  # read once for all of a chunk's channels, so they should fit the first-level cache
 
 
@@ -64,41 +61,43 @@ def _per_channel(vectors: Vectors, channels: int) -> list[torch.Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
-def _build_batch_norm(site: Site, fused: FusedChain) -> layer.NativeLayer:
+def _build_batch_norm(site: Site, fused: conv_patterns.FusedConv) -> layer.NativeLayer:
     def derive(*values: Any) -> Vectors | tuple:
-        scale, shift = conv_patterns.fold(fused.chain, site.output, iter(values))
+        scale, shift = conv_patterns.fold(fused, site.output, iter(values))
         return Vectors(scale, shift) if has_finite_norm(scale) and has_finite_norm(shift) else ()
 
     def plan(builder: Builder, vectors: Vectors, given: Any) -> PlannedTensor:
         x = builder.operand(given)
-        scale, shift = map(constant, _per_channel(vectors, x.shape[1]))
+        scale, shift = map(builder.constant, _per_channel(vectors, x.shape[1]))
         out = new_tensor(x.shape[0], x.shape[1], x.extent)
-        builder.calls.append(elementwise(out.buffer, x.buffer, scale, shift, fused.activation))
+        builder.calls.append(elementwise(out.buffer, x.buffer, scale, shift, abi.activation(fused.epilogue)))
         return out
 
-    return layer.NativeLayer(site, plan, site.derived(derive, fused.chain.constants), ignores_layout=True)
+    return layer.NativeLayer(site, plan, site.derived(derive, fused.constants), ignores_layout=True)
 
 
-def _build_group_norm(site: Site, chain: norm_patterns.FusedNorm) -> layer.NativeLayer:
-    activation, has_residual = activations.encode(chain.epilogue), chain.epilogue.residual is not None
+def _build_group_norm(site: Site, fused: norm_patterns.FusedNorm) -> layer.NativeLayer:
+    activation, has_residual = abi.activation(fused.epilogue), fused.epilogue.residual is not None
 
     def plan(builder: Builder, vectors: Vectors, *inputs: Any) -> PlannedTensor:
         x = builder.operand(inputs[0])
         residual = builder.operand(inputs[-1]) if has_residual else None
         pixels, channels = x.buffer.pixels, x.shape[1]
-        groups = chain.groups or channels
+        groups = fused.groups or channels
         if builder.careful or pixels < 2 or channels % groups or (residual is not None and residual.shape != x.shape):
             raise Declined("it is for finite images of several pixels")
-        gain, offset = _per_channel(vectors, channels)
+        gain, offset = map(builder.address, _per_channel(vectors, channels))
         chunk = min(256, max(64, _CHUNK_FLOATS // channels))
-        arguments = _GROUP_NORM.pack(pixels, channels, chunk, groups, chain.eps, gain.data_ptr(), offset.data_ptr())
+        arguments = abi.GroupNorm(
+            pixels=pixels, channels=channels, chunk=chunk, groups=groups, eps=fused.eps, gain=gain, offset=offset
+        )
         moments, affine = Buffer(-(-pixels // chunk), 2 * channels), Buffer(1, 2 * channels)
         scale, shift = affine.slice(0, channels), affine.slice(channels, channels)
         out = new_tensor(x.shape[0], channels, x.extent)
         builder.calls += [
             KernelCall((moments, x.buffer), ("al_moments", arguments)),
             KernelCall((affine, moments), ("al_group_scale", arguments)),
-            elementwise(out.buffer, x.buffer, scale, shift, NO_ACTIVATION if has_residual else activation),
+            elementwise(out.buffer, x.buffer, scale, shift, abi.NO_ACTIVATION if has_residual else activation),
         ]
         if residual is None:
             return out
@@ -106,7 +105,7 @@ def _build_group_norm(site: Site, chain: norm_patterns.FusedNorm) -> layer.Nativ
         builder.calls.append(elementwise(total.buffer, out.buffer, None, residual.buffer, activation))
         return total
 
-    return layer.NativeLayer(site, plan, site.derived(_affine, [chain.weight, chain.bias]))
+    return layer.NativeLayer(site, plan, site.derived(_affine, [fused.weight, fused.bias]))
 
 
 def _build_layer_norm(site: Site, norm: _LayerNorm) -> layer.NativeLayer:
@@ -114,9 +113,11 @@ def _build_layer_norm(site: Site, norm: _LayerNorm) -> layer.NativeLayer:
         x = builder.operand(given, last=True)
         if x.shape[-1] != norm.channels:
             raise Declined("torch refuses this number of channels")
-        gain, offset = _per_channel(vectors, norm.channels)
+        gain, offset = map(builder.address, _per_channel(vectors, norm.channels))
         out = new_tensor(x.shape[0], norm.channels, x.extent, last=True)
-        arguments = _LAYER_NORM.pack(x.buffer.pixels, norm.channels, norm.eps, gain.data_ptr(), offset.data_ptr())
+        arguments = abi.LayerNorm(
+            pixels=x.buffer.pixels, channels=norm.channels, eps=norm.eps, gain=gain, offset=offset
+        )
         builder.calls.append(KernelCall((out.buffer, x.buffer), ("al_layer_norm", arguments)))
         return out
 
@@ -130,7 +131,7 @@ def _check(site: Site) -> str | None:
 
 
 def _build(site: Site) -> layer.NativeLayer:
-    if isinstance(site.detail, FusedChain):
+    if isinstance(site.detail, conv_patterns.FusedConv):
         return _build_batch_norm(site, site.detail)
     if isinstance(site.detail, _LayerNorm):
         return _build_layer_norm(site, site.detail)

@@ -8,11 +8,11 @@ from typing import Any
 from torch import fx
 
 from autolayout.capture.program import info, tensor_meta
-from autolayout.implementations.native import layer
-from autolayout.implementations.native.ops.activations import activation_of, take_activation
+from autolayout.implementations.native import abi, layer
 from autolayout.implementations.native.ops.weights import Vectors
-from autolayout.implementations.native.planner.builder import NO_ACTIVATION, Activation, Builder, constant, elementwise
+from autolayout.implementations.native.planner.builder import Builder, elementwise
 from autolayout.implementations.native.planner.values import Buffer, Declined, Input, PlannedTensor, Shaped, new_tensor
+from autolayout.implementations.patterns.epilogue import NO_EPILOGUE, Epilogue
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import POINTWISE, TOKENS, argument, kind
 from autolayout.layers.site import Site
@@ -27,7 +27,7 @@ class _Arithmetic:
     x: fx.Node
     factor: Any = None
     term: Any = None
-    activation: Activation = NO_ACTIVATION
+    epilogue: Epilogue = NO_EPILOGUE
     slopes: bool = False  # it is PReLU: ``factor`` applies to negative values only
 
 
@@ -93,8 +93,8 @@ def _find(graph: GraphView, node: fx.Node) -> Match | None:
         return None
     x, nodes = argument(node, 0, "input"), [node]
     if isinstance(x, fx.Node) and not graph.is_fixed(x):
-        if activation := activation_of(graph, node, x):
-            return Match((node,), node, detail=_Arithmetic(x, activation=activation))
+        if epilogue := layer.activation_of(graph, node, x):
+            return Match((node,), node, detail=_Arithmetic(x, epilogue=epilogue))
         if kind(node) == "prelu" and node in graph.images and graph.is_constant(slopes := argument(node, 1, "weight")):
             return Match((node,), node, detail=_Arithmetic(x, slopes, slopes=True))
     factor = term = None
@@ -116,8 +116,8 @@ def _find(graph: GraphView, node: fx.Node) -> Match | None:
         x, factor, term = operands
     else:
         return None
-    activation = take_activation(graph, nodes)
-    return Match(tuple(nodes), nodes[-1], detail=_Arithmetic(x, factor, term, activation))
+    epilogue = layer.take_activation(graph, nodes)
+    return Match(tuple(nodes), nodes[-1], detail=_Arithmetic(x, factor, term, epilogue))
 
 
 def _broadcast(builder: Builder, x: PlannedTensor, other: object) -> Buffer:
@@ -128,18 +128,18 @@ def _broadcast(builder: Builder, x: PlannedTensor, other: object) -> Buffer:
     return value.buffer
 
 
-def _by_channel(x: PlannedTensor, vectors: Vectors, index: int, is_slope: bool) -> Buffer:
+def _by_channel(builder: Builder, x: PlannedTensor, vectors: Vectors, index: int, is_slope: bool) -> Buffer:
     shape, axis = vectors.shapes[index], -1 if x.last else 1 - len(x.shape)
     along_channels = shape.numel() == 1 or (len(shape) >= -axis and shape[axis] == shape.numel())
     tensor = vectors.per_channel(index, x.buffer.channels)
     if tensor is None or len(shape) > len(x.shape) or not (along_channels or (is_slope and not x.last)):
         raise Declined("its constant does not run along the channels")
-    return constant(tensor)
+    return builder.constant(tensor)
 
 
 def _build(site: Site) -> layer.NativeLayer:
     found: _Arithmetic = site.detail
-    operands = found.factor, found.term
+    operands, activation = (found.factor, found.term), abi.activation(found.epilogue)
     places = [site.inputs.index(value) if value in site.inputs else None for value in operands]
     constants = [value for value, place in zip(operands, places, strict=True) if value is not None and place is None]
     has_tensors = any(isinstance(value, fx.Node) for value in constants)
@@ -160,12 +160,12 @@ def _build(site: Site) -> layer.NativeLayer:
             if place is not None:
                 buffers.append(_broadcast(builder, x, inputs[place]))
             elif value is not None and vectors is not None:
-                buffers.append(_by_channel(x, vectors, used, found.slopes))
+                buffers.append(_by_channel(builder, x, vectors, used, found.slopes))
                 used += 1
             else:
                 buffers.append(None)  # type: ignore[arg-type]
         out = new_tensor(x.shape[0], x.buffer.channels, x.extent, x.last)
-        builder.calls.append(elementwise(out.buffer, x.buffer, buffers[0], buffers[1], found.activation, found.slopes))
+        builder.calls.append(elementwise(out.buffer, x.buffer, buffers[0], buffers[1], activation, found.slopes))
         return out
 
     return layer.NativeLayer(site, plan, derived, ignores_layout=True)

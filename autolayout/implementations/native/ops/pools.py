@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +10,13 @@ from typing import Any
 from torch import fx
 
 from autolayout.capture.program import tensor_meta, values_in
-from autolayout.implementations.native import layer, library
+from autolayout.implementations.native import abi, layer, library
 from autolayout.implementations.native.planner.builder import Builder, KernelCall, WorkSize
 from autolayout.implementations.native.planner.values import Declined, PlannedTensor, in_3d, new_tensor
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
 
-_POOL = struct.Struct("6q 3q Q")
-_AVERAGE, _MAXIMUM, _LENGTH = range(3)  # the reductions of csrc/inference/pool.c
 Windows = tuple[tuple[int, int, int], ...]  # along one axis: where each begins and ends, and what it divides by
 
 
@@ -58,10 +55,12 @@ def _pool(builder: Builder, x: PlannedTensor, axes: list[Windows], reduction: in
     table = builder.table(windows)
     size, extent, channels = in_3d(x.extent), in_3d(out.extent), x.buffer.channels
 
-    def arguments(work: WorkSize) -> tuple[str, bytes]:
+    def arguments(work: WorkSize) -> tuple[str, abi.Struct]:
         rows, groups = work.images * extent[0] * extent[1], max(1, channels // (4 * library.lanes()))
         parts = min(groups, -(-work.threads // rows))
-        return "al_pool", _POOL.pack(*size, *extent, channels, reduction, parts, table)
+        return "al_pool", abi.Pool(
+            in_=size, out=extent, channels=channels, reduction=reduction, parts=parts, windows=table
+        )
 
     builder.calls.append(KernelCall((out.buffer, x.buffer), arguments))
     return out
@@ -104,7 +103,7 @@ def _max_pool(
 ) -> PlannedTensor:
     if set(_numbers(x, rank, dilation)) != {1} or return_indices:
         raise Declined("it is dilated, or returns indices")
-    return _slide(builder, x, rank, (kernel_size, stride, padding), ceil_mode, False, reduction=_MAXIMUM)
+    return _slide(builder, x, rank, (kernel_size, stride, padding), ceil_mode, False, reduction=abi.MAXIMUM)
 
 
 def _avg_pool(
@@ -120,7 +119,7 @@ def _avg_pool(
 ) -> PlannedTensor:
     if divisor_override is not None:
         raise Declined("it has its own divisor")
-    return _slide(builder, x, rank, (kernel_size, stride, padding), ceil_mode, count_include_pad, reduction=_AVERAGE)
+    return _slide(builder, x, rank, (kernel_size, stride, padding), ceil_mode, count_include_pad, reduction=abi.AVERAGE)
 
 
 def _adaptive_pool(
@@ -168,14 +167,14 @@ def _find_length(graph: GraphView, node: fx.Node) -> Match | None:
 
 
 _PLANNERS: dict[str, Callable[..., PlannedTensor]] = {
-    "mean": functools.partial(_reduce, _AVERAGE),
-    "amax": functools.partial(_reduce, _MAXIMUM),
+    "mean": functools.partial(_reduce, abi.AVERAGE),
+    "amax": functools.partial(_reduce, abi.MAXIMUM),
 }
 for _rank in (2, 3):
     _PLANNERS[f"max_pool{_rank}d"] = functools.partial(_max_pool, _rank)
     _PLANNERS[f"avg_pool{_rank}d"] = functools.partial(_avg_pool, _rank)
-    _PLANNERS[f"adaptive_avg_pool{_rank}d"] = functools.partial(_adaptive_pool, _rank, _AVERAGE)
-    _PLANNERS[f"adaptive_max_pool{_rank}d"] = functools.partial(_adaptive_pool, _rank, _MAXIMUM)
+    _PLANNERS[f"adaptive_avg_pool{_rank}d"] = functools.partial(_adaptive_pool, _rank, abi.AVERAGE)
+    _PLANNERS[f"adaptive_max_pool{_rank}d"] = functools.partial(_adaptive_pool, _rank, abi.MAXIMUM)
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:
@@ -198,7 +197,7 @@ def _build(site: Site) -> layer.NativeLayer:
         x = builder.operand(given, length.last)
         if len(x.extent) != len(length.axes):
             raise Declined("it has another rank than the sample's")
-        return _reduce(_LENGTH, builder, x, length.axes, length.keepdim)
+        return _reduce(abi.LENGTH, builder, x, length.axes, length.keepdim)
 
     return layer.NativeLayer(site, plan)
 

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from autolayout.implementations.native import layer, library
+from autolayout.implementations.native import abi, layer, library
 from autolayout.implementations.native.ops import moves
-from autolayout.implementations.native.ops.activations import activation_of, take_activation
 from autolayout.implementations.native.ops.convolution import convolve
 from autolayout.implementations.native.ops.weights import ConvolutionWeights, suits_depthwise
-from autolayout.implementations.native.planner.builder import Activation, Builder
+from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.values import PlannedTensor
 from autolayout.implementations.patterns import conv as conv_patterns
-from autolayout.implementations.patterns.activations import NONE
 from autolayout.implementations.patterns.exact_zeros import needs_exact_zeros
 from autolayout.implementations.patterns.finite import has_finite_norm
 from autolayout.implementations.patterns.geometry import pointwise
@@ -29,24 +27,13 @@ from autolayout.plan.records import LAYOUTS
 _MOST_PHASES = 256
 
 
-@dataclass(frozen=True)
-class FusedChain:
-    """A FusedConv, with its activation as the native kernels take it."""
-
-    chain: conv_patterns.FusedConv
-    activation: Activation
-
-
 def with_any_activation(graph: GraphView, match: Match | None) -> Match | None:
-    """Return a convolution's match, with a FusedChain for its detail, grown by an activation that only we can fuse."""
-    if match is None:
-        return None
+    """Return the match of a FusedConv, grown by an activation that only the native kernels can fuse."""
+    if match is None or match.detail.epilogue.activation != "none":
+        return match
     nodes = list(match.nodes)
-    if match.detail.activation is NONE:
-        activation: Activation | None = take_activation(graph, nodes)
-    else:
-        activation = activation_of(graph, nodes[-1], nodes[-2])
-    return activation and Match(tuple(nodes), nodes[-1], detail=FusedChain(match.detail, activation))  # type: ignore[return-value]
+    epilogue = replace(layer.take_activation(graph, nodes), residual=match.detail.residual)
+    return Match(tuple(nodes), nodes[-1], detail=replace(match.detail, epilogue=epilogue))
 
 
 def _find_convolution(graph: GraphView, node: fx.Node) -> Match | None:
@@ -55,7 +42,7 @@ def _find_convolution(graph: GraphView, node: fx.Node) -> Match | None:
 
 
 def _check_convolution(site: Site) -> str | None:
-    geometry, inputs, outputs = site.detail.chain.geometry, site.input.shape[1], site.output.shape[1]
+    geometry, inputs, outputs = site.detail.geometry, site.input.shape[1], site.output.shape[1]
     if geometry.transposed and math.prod(geometry.stride) > _MOST_PHASES:
         return "its stride is too large"
     if (
@@ -65,21 +52,21 @@ def _check_convolution(site: Site) -> str | None:
     ):
         return "its groups have too few channels to fill a vector"
     head = site.nodes[0]
-    if head is site.detail.chain.input and not set(head.all_input_nodes) <= set(site.inputs):
+    if head is site.detail.input and not set(head.all_input_nodes) <= set(site.inputs):
         return "the size to resize to comes from the model's attributes"
     return layer.check(site)
 
 
 def _build_convolution(site: Site) -> layer.NativeLayer:
-    chain, activation, output = site.detail.chain, site.detail.activation, site.output
-    has_residual, exact, head = chain.residual is not None, needs_exact_zeros(site), site.nodes[0]
-    resize = layer.operator_plan(moves.interpolate, head) if head is chain.input else None
+    fused, activation, output = site.detail, abi.activation(site.detail.epilogue), site.output
+    has_residual, exact, head = fused.residual is not None, needs_exact_zeros(site), site.nodes[0]
+    resize = layer.operator_plan(moves.interpolate, head) if head is fused.input else None
 
     def derive(*values: Any) -> ConvolutionWeights | tuple:
-        weight, bias = conv_patterns.fold(chain, output, iter(values))
+        weight, bias = conv_patterns.fold(fused, output, iter(values))
         # Folding, and skipping the padding, would move a NaN in the weights elsewhere. torch runs those.
         return (
-            ConvolutionWeights(weight, bias, chain.geometry)
+            ConvolutionWeights(weight, bias, fused.geometry)
             if has_finite_norm(weight) and has_finite_norm(bias)
             else ()
         )
@@ -89,7 +76,7 @@ def _build_convolution(site: Site) -> layer.NativeLayer:
         x = inputs[0] if resize is None else resize(builder, None, *inputs[: len(head.all_input_nodes)])
         return convolve(builder, weights, builder.operand(x), residual, activation, exact)
 
-    return layer.NativeLayer(site, plan, site.derived(derive, chain.constants), ignores_layout=True)
+    return layer.NativeLayer(site, plan, site.derived(derive, fused.constants), ignores_layout=True)
 
 
 def _find_linear(graph: GraphView, node: fx.Node) -> Match | None:
@@ -97,7 +84,7 @@ def _find_linear(graph: GraphView, node: fx.Node) -> Match | None:
     if constants is None:
         return None
     nodes = [node]
-    activation = take_activation(graph, nodes)
+    activation = abi.activation(layer.take_activation(graph, nodes))
     return Match(tuple(nodes), nodes[-1], detail=(*constants, activation))
 
 

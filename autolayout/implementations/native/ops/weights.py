@@ -3,30 +3,18 @@
 from __future__ import annotations
 
 import array
-import ctypes
 import itertools
 import math
-import struct
 from dataclasses import dataclass
 
 import torch
 
-from autolayout.implementations.native import library
+from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.planner.values import in_3d
 from autolayout.implementations.patterns.geometry import Geometry
 
-_PACK, _WINOGRAD = struct.Struct("2Q 4q 3q Q"), struct.Struct("2Q 5q")
-_MOST_DEPTHWISE_TAPS = 1024  # as in csrc/inference/depthwise.c
 _SUMMING_COST = 6  # of adding up a vector's lanes and storing the sum, in multiplications of vectors
 _serials = itertools.count(1)
-
-
-def _floats(count: int) -> torch.Tensor:
-    return torch.empty(count, dtype=torch.float32, device="cpu")
-
-
-def _call(name: str, arguments: bytes) -> None:
-    library.function(name, ctypes.c_char_p, ctypes.c_int64)(arguments, torch.get_num_threads())
 
 
 class Weights:
@@ -41,21 +29,16 @@ class Vectors(Weights):
 
     def __init__(self, *constants: torch.Tensor | float) -> None:
         super().__init__()
-        tensors = [torch.as_tensor(value, dtype=torch.float32, device="cpu") for value in constants]
-        self.shapes = [tensor.shape for tensor in tensors]
-        self._flat = [tensor.detach().flatten().clone() for tensor in tensors]
-        self._repeated: dict[tuple[int, int], torch.Tensor] = {}
+        values = [torch.as_tensor(value, dtype=torch.float32, device="cpu") for value in constants]
+        self.shapes = [tensor.shape for tensor in values]
+        self._flat = [tensor.detach().flatten().clone() for tensor in values]
 
     def per_channel(self, index: int, channels: int) -> torch.Tensor | None:
         """Return one constant with a value for each channel, or None if it has another number of them."""
         flat = self._flat[index]
         if len(flat) == channels:
             return flat
-        if len(flat) != 1:
-            return None
-        if (index, channels) not in self._repeated:
-            self._repeated.setdefault((index, channels), flat.repeat(channels))
-        return self._repeated[index, channels]
+        return flat.repeat(channels) if len(flat) == 1 else None
 
     @property
     def nbytes(self) -> int:
@@ -94,7 +77,7 @@ def _axis_phases(taps: int, stride: int, pad: int, gap: int, transposed: bool) -
 def suits_depthwise(geometry: Geometry, inputs: int, outputs: int) -> bool:
     """Return whether csrc/inference/depthwise.c should take a convolution with these total numbers of channels."""
     lanes, members = library.lanes(), inputs // geometry.groups
-    if geometry.groups == 1 or math.prod(geometry.kernel) > _MOST_DEPTHWISE_TAPS:
+    if geometry.groups == 1 or math.prod(geometry.kernel) > abi.MOST_DEPTHWISE_TAPS:
         return False
     if inputs != outputs:  # with a few filters for each channel, the channels are repeated first
         return members == 1 and not geometry.transposed and outputs // inputs < lanes
@@ -127,6 +110,8 @@ class ConvolutionWeights(Weights):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, geometry: Geometry) -> None:
         super().__init__()
         lanes, groups, weight = library.lanes(), geometry.groups, weight.detach()
+        if not (weight.is_meta or tensors.is_plain(weight)):
+            weight = weight.clone()  # which applies a negative bit, and unwraps what torch.func left
         self.geometry = geometry
         self.outputs, self.inputs = weight.shape[0], weight.shape[1] * groups
         if geometry.transposed:
@@ -137,7 +122,7 @@ class ConvolutionWeights(Weights):
         self.narrow = _suits_narrow(geometry, self.inputs, self.outputs)
         # The bias, with room for a last vector to be read whole, and then the zeros that padding reads.
         zeros = max(self.outputs, self.inputs * (geometry.kernel[-1] if self.by_rows else 1))
-        self._vectors = _floats(self.outputs + lanes + zeros).zero_()
+        self._vectors = tensors.empty(self.outputs + lanes + zeros).zero_()
         if bias is not None:
             self._vectors[: self.outputs] = bias.detach()
         self.bias = self._vectors.data_ptr()
@@ -184,14 +169,20 @@ class ConvolutionWeights(Weights):
         if self.narrow:
             shape, strides = (inputs // lanes, outputs, lanes), (lanes * input_stride, output_stride, input_stride)
             taps = [weight.as_strided(shape, strides, weight.storage_offset() + offset) for offset in tap_offsets]
-            return torch.stack(taps).contiguous() if taps else _floats(1)
-        packed = _floats(max(1, groups * len(tap_offsets) * inputs * -(-outputs // lanes) * lanes))
+            return torch.stack(taps).contiguous() if taps else tensors.empty(1)
         table = array.array("q", tap_offsets)
-        sizes = groups, outputs, inputs, len(table)
-        strides = weight.stride(0) * (weight.shape[0] // groups), output_stride, input_stride
-        _call(
-            "al_pack", _PACK.pack(packed.data_ptr(), library.readable(weight), *sizes, *strides, table.buffer_info()[0])
-        )
+        pack = abi.Pack(
+            groups=groups, outputs=outputs, inputs=inputs, taps=len(table), tap_offsets=table.buffer_info()[0],
+            group_stride=weight.stride(0) * (weight.shape[0] // groups), output_stride=output_stride,
+            input_stride=input_stride,
+        )  # fmt: skip
+        return self._pack_panels(weight, pack, table, groups * len(table) * inputs * -(-outputs // lanes) * lanes)
+
+    def _pack_panels(self, weight: torch.Tensor, pack: abi.Struct, table: array.array, floats: int) -> torch.Tensor:
+        """Return ``floats`` floats, filled as ``pack`` says. It points at ``table``, and at no tensor yet."""
+        packed = tensors.empty(max(1, floats))
+        pack.packed, pack.source = packed.data_ptr(), tensors.address(weight)
+        library.call("al_pack", pack)
         return packed
 
     @property
@@ -201,21 +192,23 @@ class ConvolutionWeights(Weights):
             return False
         return self.geometry.kernel[-2:] == (3, 3) and min(self.inputs, self.outputs) >= 16 * self.geometry.groups
 
-    def _transform_arguments(self, side: int, address: int) -> bytes:
+    def _transform_arguments(self, side: int, address: int) -> abi.Struct:
         """Return the arguments of ``al_winograd_weights``, for writing the transformed weights to an address."""
         groups, depth = self.geometry.groups, in_3d(self.geometry.kernel)[0]
-        sizes = side, depth, groups, self.inputs // groups, self.outputs // groups
-        return _WINOGRAD.pack(address, self.phases[0].packed.data_ptr(), *sizes)
+        return abi.WinogradWeights(
+            transformed=address, packed=self.phases[0].packed.data_ptr(), side=side, kernel_depth=depth, groups=groups,
+            inputs=self.inputs // groups, outputs=self.outputs // groups,
+        )  # fmt: skip
 
     def winograd(self, side: int) -> torch.Tensor:
         """Return the weights for Winograd tiles of this side. They are made when a size first calls for them."""
         if side not in self._winograd:
-            transformed = _floats(len(self.phases[0].packed) // 9 * (side + 2) ** 2)
-            _call("al_winograd_weights", self._transform_arguments(side, transformed.data_ptr()))
+            transformed = tensors.empty(len(self.phases[0].packed) // 9 * (side + 2) ** 2)
+            library.call("al_winograd_weights", self._transform_arguments(side, transformed.data_ptr()))
             self._winograd.setdefault(side, transformed)  # another thread's program may already point at its own
         return self._winograd[side]
 
     @property
     def nbytes(self) -> int:
-        tensors = [self.depthwise, *(phase.packed for phase in self.phases), *self._winograd.values()]
-        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        forms = [self.depthwise, *(phase.packed for phase in self.phases), *self._winograd.values()]
+        return sum(tensor.nbytes for tensor in forms if tensor is not None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from autolayout.implementations.native import abi, tensors
 from autolayout.implementations.native.planner.values import (
-    ABSOLUTE,
-    FIRST_TENSOR,
     Buffer,
     Declined,
     Input,
@@ -22,11 +20,7 @@ from autolayout.implementations.native.planner.values import (
     new_tensor,
 )
 
-Activation = tuple[int, float, float]  # a kind from csrc/common/activation.h, and its two numbers
-NO_ACTIVATION: Activation = (0, 0.0, 0.0)
 Offsets = tuple[list[Any], list[int] | int]  # see ``Builder.gather_by_offsets``
-_ELEMENTWISE = struct.Struct("3q q2d")
-_GATHER = struct.Struct("3q 2q Q d")
 
 
 @dataclass(frozen=True)
@@ -42,7 +36,7 @@ class KernelCall:
 
     Attributes:
         buffers: Its result, then its up to three operands; None for one that is left out.
-        arguments: The kernel's name and its packed arguments, or a function that returns those once the program's
+        arguments: The kernel's name and its arguments, or a function that returns those once the program's
             memory is laid out and the WorkSize is known.
         shared: Whether it should get many images at once, because reading its weights for each would cost too much.
     """
@@ -52,15 +46,10 @@ class KernelCall:
     def __init__(
         self,
         buffers: tuple[Buffer | None, ...],
-        arguments: tuple[str, bytes] | Callable[[WorkSize], tuple[str, bytes]],
+        arguments: tuple[str, abi.Struct] | Callable[[WorkSize], tuple[str, abi.Struct]],
         shared: bool = False,
     ) -> None:
         self.buffers, self.arguments, self.shared = buffers, arguments, shared
-
-
-def constant(tensor: torch.Tensor) -> Buffer:
-    """Return a vector of weights as an operand that is the same for every pixel. The caller keeps the tensor alive."""
-    return Buffer(1, len(tensor), (ABSOLUTE, tensor.data_ptr(), 0, 0))
 
 
 def elementwise(
@@ -68,11 +57,11 @@ def elementwise(
     x: Buffer,
     factor: Buffer | None = None,
     term: Buffer | None = None,
-    activation: Activation = NO_ACTIVATION,
+    activation: abi.Struct = abi.NO_ACTIVATION,
     slopes: bool = False,
 ) -> KernelCall:
     """Return the call for ``out = activation(x * factor + term)``. An operand of one pixel is repeated."""
-    arguments = _ELEMENTWISE.pack(out.pixels, out.channels, slopes, *activation)
+    arguments = abi.Elementwise(pixels=out.pixels, channels=out.channels, slopes=slopes, activation=activation)
     return KernelCall((out, x, factor, term), ("al_elementwise", arguments))
 
 
@@ -89,7 +78,7 @@ class Builder:
         self.calls: list[KernelCall | Buffer] = []
         self.batch: int | None = None
         self.scratch = 0  # floats for each thread
-        self.kept: list[Any] = []  # the tables that calls point at
+        self.kept: list[Any] = []  # the tables and vectors that calls point at
         self._opened: dict[tuple[int, bool], PlannedTensor] = {}
 
     def table(self, numbers: Any) -> int:
@@ -97,6 +86,15 @@ class Builder:
         table = np.ascontiguousarray(numbers, np.int64)
         self.kept.append(table)
         return table.ctypes.data
+
+    def constant(self, vector: torch.Tensor) -> Buffer:
+        """Return a vector of weights as an operand that is the same for every pixel."""
+        return Buffer(1, len(vector), (abi.ABSOLUTE, self.address(vector), 0, 0))
+
+    def address(self, vector: torch.Tensor) -> int:
+        """Return the address of a vector of weights, and keep it alive as long as the program."""
+        self.kept.append(vector)
+        return tensors.address(vector) or 0
 
     def operand(self, x: object, last: bool = False) -> PlannedTensor:
         """Return a tensor as a PlannedTensor whose channels are its last axis, or else its second.
@@ -118,9 +116,9 @@ class Builder:
     def _open(self, x: Input, last: bool) -> PlannedTensor:
         axis = len(x.shape) - 1 if last else 1
         extent = tuple(size for dim, size in enumerate(x.shape) if dim not in (0, axis))
-        pixel_stride = x.pixel_stride(last)
+        pixel_stride = tensors.pixel_stride(x.shape, x.strides, axis, 1)
         if pixel_stride is not None:
-            place = (FIRST_TENSOR + x.index, 0, x.strides[0], pixel_stride)
+            place = (abi.FIRST_TENSOR + x.index, 0, x.strides[0], pixel_stride)
             return PlannedTensor(Buffer(math.prod(extent), x.shape[axis], place), x.shape, last)
         if not self.converts:
             raise Declined("it would have to be converted")
@@ -146,7 +144,7 @@ class Builder:
         strides = [stride for dim, stride in enumerate(x.strides) if dim not in (0, axis)]
         by_axis = [_scaled(own, stride) for own, stride in zip(positions, strides, strict=True)]
         by_channel = x.strides[axis] or [0] * x.shape[axis]
-        whole = Buffer(1, x.shape[axis], (FIRST_TENSOR + x.index, 0, x.strides[0], 0))
+        whole = Buffer(1, x.shape[axis], (abi.FIRST_TENSOR + x.index, 0, x.strides[0], 0))
         self.gather_by_offsets(out, whole, lambda pixel_stride: (by_axis, by_channel), fill)
 
     def gather_by_offsets(
@@ -163,13 +161,15 @@ class Builder:
         """
         extent = in_3d(out.extent)
 
-        def arguments(work: WorkSize) -> tuple[str, bytes]:
+        def arguments(work: WorkSize) -> tuple[str, abi.Struct]:
             place = x.root()[0].place
             assert place is not None
             by_axis, by_channel = offsets(place[3])
             step, listed = (by_channel, []) if isinstance(by_channel, int) else (0, [by_channel])
             table = self.table(np.concatenate([[0]] * (3 - len(by_axis)) + by_axis + listed))
-            return "al_gather", _GATHER.pack(*extent, out.buffer.channels, step, table, fill)
+            return "al_gather", abi.Gather(
+                out=extent, channels=out.buffer.channels, channel_step=step, offsets=table, fill=fill
+            )
 
         self.calls.append(KernelCall((out.buffer, x), arguments))
 

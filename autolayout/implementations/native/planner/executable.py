@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
-import functools
-import struct
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from autolayout.implementations.native import library
+from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.planner import memory
 from autolayout.implementations.native.planner.builder import Builder, KernelCall, WorkSize, elementwise
-from autolayout.implementations.native.planner.values import FIRST_TENSOR, Buffer, PlannedTensor
+from autolayout.implementations.native.planner.values import Buffer, Place, PlannedTensor
 
-_HEADER, _STEP = struct.Struct("6q"), struct.Struct("Q2q 16q")
-_ABSENT = (0, 0, 0, 0)
 _WAVE_FLOATS = 8 << 20  # images in flight share 32 MiB of arena, so that a large batch still works in the cache
 _KEPT_FLOATS = 64 << 20  # a larger arena than 256 MiB is freed after its call
 _BALANCED = 0.9  # the share of the threads' time that must be busy when each takes whole images
@@ -37,24 +33,20 @@ def shared_arenas() -> list[torch.Tensor]:
     return _arenas.setdefault(None, _Arenas())
 
 
-@functools.cache
-def _runner() -> Any:
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)(("al_run", library.load()))
+def _place_of(buffer: Buffer | None) -> Place | tuple[()]:
+    if buffer is None:
+        return ()  # all zeros, which is a null pointer
+    root, channel = buffer.root()
+    assert root.place is not None
+    base, offset, image_stride, pixel_stride = root.place
+    return base, offset + 4 * channel, image_stride, pixel_stride if buffer.pixels > 1 else 0
 
 
 def _pack_step(call: KernelCall, shared: bool, work: WorkSize) -> bytes:
     name, arguments = call.arguments(work) if callable(call.arguments) else call.arguments
-    places: list[int] = []
-    for buffer in call.buffers:
-        if buffer is None:
-            places += _ABSENT
-            continue
-        root, offset = buffer.root()
-        assert root.place is not None
-        base, start, image, pixel_stride = root.place
-        places += base, start + 4 * offset, image, pixel_stride if buffer.pixels > 1 else 0
-    places += _ABSENT * (4 - len(call.buffers))
-    return _STEP.pack(library.address(name), shared, _STEP.size + len(arguments), *places) + arguments
+    size = ctypes.sizeof(abi.Step) + ctypes.sizeof(arguments)
+    step = abi.Step(library.function_address(name), shared, size, *map(_place_of, call.buffers))
+    return bytes(step) + bytes(arguments)
 
 
 class Executable:
@@ -70,7 +62,7 @@ class Executable:
     """
 
     def __init__(self, builder: Builder, inputs: int, outputs: Sequence[PlannedTensor], threads: int) -> None:
-        buffers = self._place_outputs(builder, FIRST_TENSOR + inputs, outputs)
+        buffers = self._place_outputs(builder, abi.FIRST_TENSOR + inputs, outputs)
         calls = memory.without_cats(memory.needed(builder.calls, buffers))
         slot, batch = memory.lay_out_arena(calls), builder.batch or 0
         wave = min(batch, max(1, _WAVE_FLOATS // max(slot * threads, 1)) * threads)
@@ -85,10 +77,18 @@ class Executable:
         )
         scratch_offset = slot * (wave if any(shares) else min(threads, batch))
         scratch = -(-builder.scratch // memory.LINE) * memory.LINE
-        self._code = _HEADER.pack(batch, wave, threads, scratch_offset, scratch, len(steps)) + steps
+        header = abi.Program(
+            images=batch,
+            wave=wave,
+            threads=threads,
+            scratch_offset=scratch_offset,
+            scratch_size=scratch,
+            bytes=len(steps),
+        )
+        self._code = bytes(header) + steps
         self._floats = scratch_offset + threads * scratch
-        self._bases = struct.Struct(f"{FIRST_TENSOR + inputs + len(buffers)}Q").pack
         self._tables, self._arenas = builder.kept, shared_arenas()
+        self.nbytes = len(self._code) + sum(table.nbytes for table in builder.kept)
 
     def _place_outputs(self, builder: Builder, first_base: int, outputs: Sequence[PlannedTensor]) -> list[Buffer]:
         """Make each output's buffer a tensor of its own, with a copy where it is a slice or an input."""
@@ -109,7 +109,7 @@ class Executable:
             self._views.append((index_of[value.buffer], value.shape, value.strides()))
         return buffers
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
         """Return the outputs, or None if a kernel that is right for finite numbers only met another."""
         made = [
             torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
@@ -120,9 +120,10 @@ class Executable:
         except IndexError:
             arena = None
         if arena is None or arena.numel() < self._floats:
-            arena = torch.empty(self._floats, dtype=torch.float32, device="cpu")
-        addresses = [tensor.data_ptr() for tensor in (arena, *tensors, *made)]
-        not_finite = _runner()(self._code, self._bases(0, *addresses))
+            arena = tensors.empty(self._floats)
+        bases = array.array("Q", [0, arena.data_ptr()])  # abi.ABSOLUTE and abi.ARENA
+        bases.extend([tensors.address(tensor) or 0 for tensor in inputs] + [tensor.data_ptr() for tensor in made])
+        not_finite = library.function("al_run", ctypes.c_int64)(self._code, bases.buffer_info()[0])
         if arena.numel() <= _KEPT_FLOATS:
             self._arenas.append(arena)
         if not_finite:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import bisect
 
+from autolayout.implementations.native import abi
 from autolayout.implementations.native.planner.builder import KernelCall, elementwise
-from autolayout.implementations.native.planner.values import ARENA, Buffer
+from autolayout.implementations.native.planner.values import Buffer
 
 LINE = 16  # floats in a cache line
 
@@ -89,5 +90,5 @@ def lay_out_arena(calls: list[KernelCall]) -> int:
         found.append((buffer, start, pixel_stride))
         total = max(total, start + size)
     for buffer, start, pixel_stride in found:
-        buffer.place = (ARENA, 4 * start, total, pixel_stride)
+        buffer.place = (abi.ARENA, 4 * start, total, pixel_stride)
     return total

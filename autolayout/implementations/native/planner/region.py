@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from autolayout import devices, private
+from autolayout import private
 from autolayout.capture.program import map_values, values_in
-from autolayout.core.arguments import PLAIN_TENSORS
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
 from autolayout.implementations.native.planner.values import Declined, Input, PlannedTensor
+from autolayout.implementations.native.tensors import is_plain
 from autolayout.weights.cache import Derived
 
 LABEL = "autolayout::native_region"  # under which torch.profiler shows a program
@@ -59,13 +59,13 @@ class _Segment:
     program: Executable | None
     tensor_positions: list[int]  # of the program's inputs, among the values before it
     results: list[Any]
-    is_plain: bool  # the results are just the program's outputs
+    is_direct: bool  # the results are just the program's outputs
 
     def run(self, values: Sequence[Any]) -> list[Any] | None:
         """Return the values after it, or None if the program met a number that is not finite."""
         tensors = [values[position] for position in self.tensor_positions]
         outputs = [] if self.program is None else self.program(tensors)
-        if outputs is None or self.is_plain:
+        if outputs is None or self.is_direct:
             return outputs
         made = iter(outputs)
 
@@ -82,16 +82,9 @@ class _Segment:
 _Segments = dict[tuple, _Segment | None]  # by where each starts. None: that step runs through torch
 
 
-def _is_native(value: Any) -> bool:
-    """Return whether a value is a float32 tensor whose memory a kernel can read as it lies."""
-    if type(value) not in PLAIN_TENSORS or value.dtype is not torch.float32 or value.layout is not torch.strided:
-        return False
-    return devices.of(value.device).is_host and not value.is_neg()
-
-
 def _describe(value: Any) -> Any:
     """Return all that a plan may depend on, of one value."""
-    if _is_native(value):
+    if is_plain(value):
         return value.shape, value.stride()
     return (type(value), value) if type(value) in _NUMBERS else None
 
@@ -164,7 +157,7 @@ class Region:
         known: dict[int, Any] = {}
         tensor_positions: list[int] = []
         for position, (number, value) in enumerate(zip(self._live(start), current, strict=True)):
-            if _is_native(value):
+            if is_plain(value):
                 known[number] = Input(len(tensor_positions), value.shape, value.stride())
                 tensor_positions.append(position)
             else:
@@ -185,8 +178,8 @@ class Region:
         results = [known[value] for value in self._live(end)]
         outputs = [value for value in values_in(results) if isinstance(value, PlannedTensor)]
         program = Executable(builder, len(tensor_positions), outputs, torch.get_num_threads()) if outputs else None
-        is_plain = all(isinstance(result, PlannedTensor) for result in results)
-        return _Segment(end, program, tensor_positions, results, is_plain)
+        is_direct = all(isinstance(result, PlannedTensor) for result in results)
+        return _Segment(end, program, tensor_positions, results, is_direct)
 
 
 def _live_values(inputs: int, last_use: dict[int, int], outputs: list[int], steps: int, position: int) -> list[int]:

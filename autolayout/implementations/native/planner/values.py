@@ -8,12 +8,7 @@ import torch
 
 from autolayout.core.layout import Order, channels_last, dense_strides
 
-ABSOLUTE, ARENA, FIRST_TENSOR = (
-    0,
-    1,
-    2,
-)  # the bases that an address may count from; csrc/inference/program.c has the same
-Place = tuple[int, int, int, int]  # a base, the bytes from it, the floats between images, and those between pixels
+Place = tuple[int, int, int, int]  # the fields of abi.Place
 
 
 class Declined(Exception):
@@ -77,23 +72,6 @@ class Input(Shaped):
 
     def __init__(self, index: int, shape: torch.Size, strides: tuple[int, ...]) -> None:
         self.index, self.shape, self.strides = index, shape, strides
-
-    def pixel_stride(self, last: bool) -> int | None:
-        """Return the floats between its pixels, or None unless they are evenly spaced with their channels together."""
-        shape, strides = self.shape, self.strides
-        axis = len(shape) - 1 if last else 1
-        if shape[axis] > 1 and strides[axis] != 1:
-            return None
-        pixel_stride, pixels = None, 1
-        for dim in range(len(shape) - 1, 0, -1):
-            if dim == axis or shape[dim] == 1:
-                continue
-            if pixel_stride is None:
-                pixel_stride = strides[dim]
-            if strides[dim] != pixel_stride * pixels:
-                return None
-            pixels *= shape[dim]
-        return shape[axis] if pixel_stride is None else pixel_stride
 
 
 class PlannedTensor(Shaped):

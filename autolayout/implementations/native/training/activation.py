@@ -1,8 +1,7 @@
-"""Activations under autograd: as the kernels name them, and as a layer of their own."""
+"""Activations under autograd, and the gradient of the bias before one."""
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,48 +12,17 @@ from torch import fx
 from autolayout.capture.program import tensor_meta
 from autolayout.core.layout import is_dense
 from autolayout.implementations.aten.training import is_ordinary_backward
+from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native.tensors import address
 from autolayout.implementations.native.training import calls
-from autolayout.implementations.native.training.calls import INTEGER, POINTER, REAL, address, fields
-from autolayout.implementations.patterns.norm import Epilogue, activation_at
+from autolayout.implementations.patterns.epilogue import Epilogue, activation_at
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument
 from autolayout.layers.site import Site
 from autolayout.plan.records import LAYOUTS
 
-# In the order of the enumeration in activation.h.
-_KINDS = (
-    "none", "hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "sigmoid", "silu", "tanh", "gelu", "gelu_tanh",
-    "mish", "elu",
-)  # fmt: skip
 _COSTLY = ("silu", "gelu", "gelu_tanh", "mish", "elu")  # torch computes the others as fast as memory allows
 _ROW = 256  # floats
-
-
-class Activation(ctypes.Structure):
-    """An activation as activation.h describes it."""
-
-    _fields_ = (*fields(INTEGER, "kind"), *fields(REAL, "a b"))
-
-
-class _Activate(ctypes.Structure):
-    _fields_ = (
-        *fields(INTEGER, "rows channels"),
-        ("activation", Activation),
-        *fields(POINTER, "x grad"),
-        *fields(INTEGER, "grad_stride"),
-        *fields(POINTER, "result sums"),
-    )
-
-
-IDENTITY = Activation()
-
-
-def native(epilogue: Epilogue) -> Activation:
-    """Return an Epilogue's activation as the kernels take it. For PReLU they also need its slopes."""
-    if epilogue.activation == "relu":
-        return Activation(_KINDS.index("hardtanh"), 0.0, math.nan)
-    name = "leaky_relu" if epilogue.activation == "prelu" else epilogue.activation
-    return Activation(_KINDS.index(name), *epilogue.parameters)
 
 
 def _as_rows(x: torch.Tensor) -> tuple[int, int]:
@@ -65,35 +33,37 @@ def _as_rows(x: torch.Tensor) -> tuple[int, int]:
     return x.numel() // length, length
 
 
-def forward(activation: Activation, x: torch.Tensor) -> torch.Tensor:
+def forward(activation: abi.Struct, x: torch.Tensor) -> torch.Tensor:
     """Return the activation of a dense tensor, with the same strides."""
     y = torch.empty_like(x)
-    calls.run("al_train_activation", _Activate(x.numel(), 1, activation, address(x), result=y.data_ptr()))
+    call = abi.Activate(rows=x.numel(), channels=1, activation=activation, x=address(x), result=y.data_ptr())
+    library.call("al_train_activation", call)
     return y
 
 
-def backward(activation: Activation, x: Any, grad: torch.Tensor, sums: bool) -> tuple[torch.Tensor, Any]:
+def backward(activation: abi.Struct, x: Any, grad: torch.Tensor, sums: bool) -> tuple[torch.Tensor, Any]:
     """Return the gradient before an activation, and with ``sums`` that gradient's sum for each channel.
 
     Args:
         activation: The activation.
-        x: The image that it was given, of the shape of ``grad``. ReLU's result will do too. None for ``IDENTITY``.
+        x: The image that it was given, of the shape of ``grad``. ReLU's result will do too. None for no activation.
         grad: The gradient of its result.
         sums: Whether a bias came before it, and wants its gradient.
     """
     shape = grad.shape
-    grad, pixel_stride = calls.pixels_of(grad)
+    grad, pixel_stride = tensors.pixels_of(grad)
     if not (activation.kind or sums):
         return grad, None
-    call = _Activate(grad.numel() // shape[1], shape[1], activation, None, address(grad), pixel_stride)
+    call = abi.Activate(rows=grad.numel() // shape[1], channels=shape[1], activation=activation)
+    call.grad, call.grad_stride = address(grad), pixel_stride
     result, total = grad, None
     if activation.kind:
-        x, result = calls.dense_pixels(x), calls.empty_image(shape)
+        x, result = tensors.dense_pixels(x), tensors.empty_image(shape)
         call.x, call.result = address(x), result.data_ptr()
     if sums:
-        total = calls.empty(shape[1])
+        total = tensors.empty(shape[1])
         call.sums = total.data_ptr()
-    calls.run("al_train_activation", call)
+    library.call("al_train_activation", call)
     return result, total
 
 
@@ -101,7 +71,7 @@ class NativeActivation(torch.autograd.Function):
     """An activation of a dense tensor in any layout."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, epilogue: Epilogue, activation: Activation) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, epilogue: Epilogue, activation: abi.Struct) -> torch.Tensor:
         ctx.layer = epilogue, activation
         ctx.save_for_backward(x)
         return forward(activation, x)
@@ -114,18 +84,19 @@ class NativeActivation(torch.autograd.Function):
         if grad.stride() != x.stride():
             grad = torch.empty_like(x).copy_(grad)
         dx, (rows, length) = torch.empty_like(x), _as_rows(x)
-        call = _Activate(rows, length, activation, address(x), address(grad), length, dx.data_ptr())
-        calls.run("al_train_activation", call)
+        call = abi.Activate(rows=rows, channels=length, activation=activation, x=address(x), result=dx.data_ptr())
+        call.grad, call.grad_stride = address(grad), length
+        library.call("al_train_activation", call)
         return dx, None, None
 
 
 def _fits(x: torch.Tensor) -> bool:
-    return calls.is_plain(x) and x.numel() > 0 and is_dense(x.shape, x.stride())
+    return tensors.is_plain(x) and x.numel() > 0 and is_dense(x.shape, x.stride())
 
 
 def layer(epilogue: Epilogue) -> Callable[..., torch.Tensor]:
     """Return a function that applies an Epilogue's activation to a tensor, given PReLU's slope if it has one."""
-    activation, is_costly = native(epilogue), epilogue.activation in _COSTLY
+    activation, is_costly = abi.activation(epilogue), epilogue.activation in _COSTLY
 
     def run(x: torch.Tensor, slope: torch.Tensor | None = None) -> torch.Tensor:
         if is_costly and x.numel() >= calls.FEWEST_FLOATS and _fits(x):

@@ -17,19 +17,18 @@ from torch import fx
 from autolayout.capture.program import tensor_meta
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten import training
-from autolayout.implementations.native.planner.builder import NO_ACTIVATION
+from autolayout.implementations.native import abi, tensors
 from autolayout.implementations.native.training import activation, calls, repacked
 from autolayout.implementations.native.training.depthwise import is_depthwise
 from autolayout.implementations.native.training.weight_gradient import WeightGradient
-from autolayout.implementations.native.training.window import window_of
+from autolayout.implementations.patterns.epilogue import Epilogue, follow_epilogue
 from autolayout.implementations.patterns.exact_zeros import needs_exact_zeros
 from autolayout.implementations.patterns.fused import result_shape
 from autolayout.implementations.patterns.geometry import Geometry
-from autolayout.implementations.patterns.norm import Epilogue, follow_epilogue
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.site import Site
 
-_RELU = activation.native(Epilogue(activation="relu"))
+_RELU = abi.activation(Epilogue(activation="relu"))
 _FEW_WINOGRAD_PIXELS = 128  # fewer do not repay transforming the weight at every step
 _FEW_PIXELS = 16  # these do not repay packing the weight of a 1x1 convolution
 
@@ -37,8 +36,8 @@ _FEW_PIXELS = 16  # these do not repay packing the weight of a 1x1 convolution
 def _without_dead_taps(geometry: Geometry, extent: tuple[int, ...]) -> tuple[Geometry, tuple[slice, ...]]:
     """Return a convolution without the outer taps that only ever read padding, and the part of the weight it uses."""
     outputs = geometry.output_extent(extent)
-    window = window_of(geometry, 1, extent, outputs)
-    live = [axis.live_taps() for axis in (window.depth, window.height, window.width)[-geometry.rank :]]
+    window = calls.window_of(geometry, 1, extent, outputs)
+    live = [calls.live_taps(axis) for axis in (window.depth, window.height, window.width)[-geometry.rank :]]
     if all(live):
         kernel = tuple(taps[-1] + 1 - taps[0] for taps in live)
         padding = tuple(
@@ -83,26 +82,28 @@ class ConvolutionPlan:
         # A transposed convolution is the input gradient of an ordinary one, from its output back to its input.
         near, far = (self.output_shape[2:], shape[2:]) if transposed else (shape[2:], self.output_shape[2:])
         ordinary = dataclasses.replace(geometry, transposed=False, output_padding=(0,) * geometry.rank)
-        window = window_of(ordinary, shape[0], near, far)
+        window = calls.window_of(ordinary, shape[0], near, far)
         self._weight_gradient = WeightGradient(window, groups, weight_shape[0] // groups, weight_shape[1], threads)
         ordinary, self._live = _without_dead_taps(ordinary, near)
         axes = zip(near, ordinary.kernel, ordinary.stride, ordinary.padding, ordinary.dilation, strict=True)
         unread = tuple((size + 2 * pad - gap * (taps - 1) - 1) % step for size, taps, step, pad, gap in axes)
         reverse = dataclasses.replace(ordinary, transposed=True, output_padding=unread)
         forward, backward = (reverse, ordinary) if transposed else (ordinary, reverse)
-        epilogue = (_RELU.kind, 0.0, math.inf) if relu else NO_ACTIVATION
+        self.activation = _RELU if relu else abi.NO_ACTIVATION
         is_small = shape[0] * math.prod(far) < _FEW_WINOGRAD_PIXELS
-        self._forward = repacked.Convolution(forward, epilogue, exact or is_small)
+        self._forward = repacked.Convolution(forward, self.activation, exact or is_small)
         self._backward = repacked.Convolution(backward, exact=is_small)
 
     def fits(self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None) -> bool:
         """Return whether the kernels can take these tensors."""
-        if self.output_shape is None or not (calls.is_plain(x) and calls.is_plain(weight)):
+        if self.output_shape is None or not (tensors.is_plain(x) and tensors.is_plain(weight)):
             return False
-        if residual is not None and not (calls.is_plain(residual) and residual.shape == self.output_shape):
+        if residual is not None and not (tensors.is_plain(residual) and residual.shape == self.output_shape):
             return False
         return (
-            x.shape == self.shape and weight.shape == self.weight_shape and calls.is_vector(bias, self.output_shape[1])
+            x.shape == self.shape
+            and weight.shape == self.weight_shape
+            and tensors.is_vector(bias, self.output_shape[1])
         )
 
     def forward(self, x: torch.Tensor, weight: torch.Tensor, bias: Any, residual: Any = None) -> torch.Tensor:
@@ -136,7 +137,7 @@ class NativeConvolution(torch.autograd.Function):
         (x, weight, y), plan, needed = ctx.saved_tensors, ctx.plan, ctx.needs_input_grad
         dx = dweight = None
         if training.is_ordinary_backward(grad) and plan.fits(x, weight, None, y):
-            grad, dbias = activation.backward(_RELU if plan.relu else activation.IDENTITY, y, grad, needed[2])
+            grad, dbias = activation.backward(plan.activation, y, grad, needed[2])
             if needed[1]:
                 dweight = training.like_weight(plan.weight_gradient(grad, x), weight)
             if needed[0]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,22 +11,11 @@ import torch
 from autolayout.capture.program import tensor_meta
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten import training
-from autolayout.implementations.native.training import activation, calls, window
-from autolayout.implementations.native.training.calls import INTEGER, POINTER, address, fields
+from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native.tensors import address
+from autolayout.implementations.native.training import activation, calls
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.layers.site import Site
-
-
-class _Depthwise(ctypes.Structure):
-    _fields_ = (
-        ("window", window.Window),
-        *fields(INTEGER, "channels"),
-        *fields(POINTER, "x"),
-        *fields(INTEGER, "x_stride"),
-        *fields(POINTER, "weight bias grad"),
-        *fields(INTEGER, "grad_stride"),
-        *fields(POINTER, "result dweight"),
-    )
 
 
 class DepthwisePlan:
@@ -42,14 +30,14 @@ class DepthwisePlan:
         self.usable = len(shape) == geometry.rank + 2 and shape[1] == geometry.groups and min(shape) > 0
         if self.usable:
             self.output_shape = (*shape[:2], *geometry.output_extent(shape[2:]))
-            self.window = window.window_of(geometry, shape[0], shape[2:], self.output_shape[2:])
+            self.window = calls.window_of(geometry, shape[0], shape[2:], self.output_shape[2:])
             self.usable = min(self.output_shape) > 0
 
     def fits(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> bool:
         """Return whether the kernel can take these tensors."""
-        plain = self.usable and calls.is_plain(x) and calls.is_plain(weight)
+        plain = self.usable and tensors.is_plain(x) and tensors.is_plain(weight)
         shaped = plain and x.shape == self.shape and weight.shape == self.weight_shape
-        return shaped and calls.is_vector(bias, self.shape[1])
+        return shaped and tensors.is_vector(bias, self.shape[1])
 
 
 class NativeDepthwise(torch.autograd.Function):
@@ -59,10 +47,10 @@ class NativeDepthwise(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, plan: DepthwisePlan) -> torch.Tensor:
         ctx.plan = plan
         ctx.save_for_backward(x, weight)
-        (x, pixel_stride), weight, y = calls.pixels_of(x), weight.contiguous(), calls.empty_image(plan.output_shape)
-        call = _Depthwise(plan.window, plan.shape[1], address(x), pixel_stride, address(weight), address(bias))
-        call.result = y.data_ptr()
-        calls.run("al_train_depthwise", call)
+        (x, pixel_stride), weight, y = tensors.pixels_of(x), weight.contiguous(), tensors.empty_image(plan.output_shape)
+        call = abi.TrainDepthwise(window=plan.window, channels=plan.shape[1], x=address(x), x_stride=pixel_stride)
+        call.weight, call.bias, call.result = address(weight), address(bias), y.data_ptr()
+        library.call("al_train_depthwise", call)
         return y
 
     @staticmethod
@@ -70,20 +58,17 @@ class NativeDepthwise(torch.autograd.Function):
         (x, stored), plan, needed = ctx.saved_tensors, ctx.plan, ctx.needs_input_grad
         if not (training.is_ordinary_backward(grad) and plan.fits(x, stored, None)):
             return *training.convolution_gradients(plan.geometry, grad, x, stored, needed), None
-        (x, pixel_stride), (grad, grad_stride), weight = calls.pixels_of(x), calls.pixels_of(grad), stored.contiguous()
-        dx, dweight = calls.empty_image(plan.shape), calls.empty(*plan.weight_shape)
-        tensors = (
-            address(x),
-            pixel_stride,
-            address(weight),
-            None,
-            address(grad),
-            grad_stride,
-            dx.data_ptr(),
-            dweight.data_ptr(),
+        (x, pixel_stride), (grad, grad_stride), weight = (
+            tensors.pixels_of(x),
+            tensors.pixels_of(grad),
+            stored.contiguous(),
         )
-        calls.run("al_train_depthwise", _Depthwise(plan.window, plan.shape[1], *tensors))
-        dbias = activation.backward(activation.IDENTITY, None, grad, sums=True)[1] if needed[2] else None
+        dx, dweight = tensors.empty_image(plan.shape), tensors.empty(*plan.weight_shape)
+        call = abi.TrainDepthwise(window=plan.window, channels=plan.shape[1], x=address(x), x_stride=pixel_stride)
+        call.weight, call.grad, call.grad_stride = address(weight), address(grad), grad_stride
+        call.result, call.dweight = dx.data_ptr(), dweight.data_ptr()
+        library.call("al_train_depthwise", call)
+        dbias = activation.backward(abi.NO_ACTIVATION, None, grad, sums=True)[1] if needed[2] else None
         return dx if needed[0] else None, training.like_weight(dweight, stored) if needed[1] else None, dbias, None
 
 
@@ -97,7 +82,7 @@ def _check(site: Site) -> str | None:
     meta: Any = tensor_meta(weight)
     if not is_depthwise(geometry, meta.shape):
         return "it is for convolutions with one filter for each channel"
-    return window.too_large(geometry) or calls.needs_float32((site.input, site.output, meta, tensor_meta(bias)))
+    return calls.too_large(geometry) or calls.needs_float32((site.input, site.output, meta, tensor_meta(bias)))
 
 
 def _build(site: Site) -> Callable[..., Any]:

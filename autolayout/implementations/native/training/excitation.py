@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,22 +12,12 @@ from torch import fx
 from autolayout.capture.program import info, tensor_meta, values_in
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten.training import is_ordinary_backward
+from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native.tensors import address
 from autolayout.implementations.native.training import calls
-from autolayout.implementations.native.training.calls import INTEGER, POINTER, address, fields
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind
 from autolayout.layers.site import Site
-
-
-class _Scale(ctypes.Structure):
-    _fields_ = (
-        *fields(INTEGER, "samples pixels channels"),
-        *fields(POINTER, "x"),
-        *fields(INTEGER, "x_stride"),
-        *fields(POINTER, "grad"),
-        *fields(INTEGER, "grad_stride"),
-        *fields(POINTER, "scale dx dscale"),
-    )
 
 
 def _is_per_channel(shape: tuple[int, ...], image: tuple[int, ...]) -> bool:
@@ -37,7 +26,7 @@ def _is_per_channel(shape: tuple[int, ...], image: tuple[int, ...]) -> bool:
 
 
 def _fits(x: torch.Tensor, scale: torch.Tensor) -> bool:
-    return calls.is_plain(x) and calls.is_plain(scale) and _is_per_channel(scale.shape, x.shape)
+    return tensors.is_plain(x) and tensors.is_plain(scale) and _is_per_channel(scale.shape, x.shape)
 
 
 class NativeScale(torch.autograd.Function):
@@ -46,17 +35,25 @@ class NativeScale(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(x, scale)
-        return torch.mul(x, scale, out=calls.empty_image(x.shape))
+        return torch.mul(x, scale, out=tensors.empty_image(x.shape))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple:
         (x, scale), shape = ctx.saved_tensors, grad.shape
         if not (is_ordinary_backward(grad) and x.shape == shape and _fits(x, scale)):
             return grad * scale, (grad * x).sum_to_size(scale.shape)
-        (x, x_stride), (grad, grad_stride), scale = calls.pixels_of(x), calls.pixels_of(grad), calls.dense_pixels(scale)
-        dx, dscale = calls.empty_image(shape), calls.empty_image(scale.shape)
-        tensors = address(x), x_stride, address(grad), grad_stride, address(scale), dx.data_ptr(), dscale.data_ptr()
-        calls.run("al_train_scale_backward", _Scale(shape[0], shape[2:].numel(), shape[1], *tensors))
+        (x, x_stride), (grad, grad_stride), scale = (
+            tensors.pixels_of(x),
+            tensors.pixels_of(grad),
+            tensors.dense_pixels(scale),
+        )
+        dx, dscale = tensors.empty_image(shape), tensors.empty_image(scale.shape)
+        call = abi.Scale(
+            samples=shape[0], pixels=shape[2:].numel(), channels=shape[1], x=address(x), x_stride=x_stride,
+            grad=address(grad), grad_stride=grad_stride, scale=address(scale), dx=dx.data_ptr(),
+            dscale=dscale.data_ptr(),
+        )  # fmt: skip
+        library.call("al_train_scale_backward", call)
         return dx, dscale
 
 

@@ -13,6 +13,7 @@ from torch import fx
 
 from autolayout.capture.program import tensor_meta
 from autolayout.implementations.aten import training
+from autolayout.implementations.native import abi, tensors
 from autolayout.implementations.native.training import activation, calls
 from autolayout.implementations.native.training.convolution import ConvolutionPlan
 from autolayout.implementations.patterns.geometry import conv_operands, pointwise
@@ -49,7 +50,7 @@ class NativeLinear(torch.autograd.Function):
         if not (training.is_ordinary_backward(grad) and plan.fits(image := _as_image(x), weight.unsqueeze(2))):
             bias = weight.new_zeros(len(weight)).requires_grad_()
             return *calls.torch_gradients(F.linear, (x, weight, bias), needed, grad), None
-        grad, dbias = activation.backward(activation.IDENTITY, None, _as_image(grad), needed[2])
+        grad, dbias = activation.backward(abi.NO_ACTIVATION, None, _as_image(grad), needed[2])
         dweight = training.like_weight(plan.weight_gradient(grad, image).squeeze_(2), weight) if needed[1] else None
         dx = _as_rows(plan.input_gradient(grad, weight.unsqueeze(2)), x) if needed[0] else None
         return dx, dweight, dbias, None
@@ -89,7 +90,7 @@ def _build(site: Site) -> Callable[..., Any]:
 
     def run(x: torch.Tensor) -> torch.Tensor:
         plan, weight, bias = plan_for(x.shape, torch.get_num_threads()), read_weight(), read_bias()
-        plain = calls.is_plain(x) and calls.is_plain(weight) and calls.is_vector(bias, outputs)
+        plain = tensors.is_plain(x) and tensors.is_plain(weight) and tensors.is_vector(bias, outputs)
         if plan is None or not plain or weight.shape != (outputs, inputs):
             return F.linear(x, weight, bias)
         return NativeLinear.apply(x, weight, bias, plan)

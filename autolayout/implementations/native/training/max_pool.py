@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,24 +12,15 @@ from torch import fx
 from autolayout.capture.program import tensor_meta, values_in
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten.training import is_ordinary_backward
-from autolayout.implementations.native.training import calls, window
-from autolayout.implementations.native.training.calls import INTEGER, POINTER, address, fields
+from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native.tensors import address
+from autolayout.implementations.native.training import calls
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
 
 _RANKS = {"max_pool2d": 2, "max_pool3d": 3}
-
-
-class _MaxPool(ctypes.Structure):
-    _fields_ = (
-        ("window", window.Window),
-        *fields(INTEGER, "channels backward"),
-        *fields(POINTER, "source"),
-        *fields(INTEGER, "pixel_stride"),
-        *fields(POINTER, "winners result"),
-    )
 
 
 def _output_length(length: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> int:
@@ -53,8 +43,19 @@ class PoolingPlan:
         if self.usable:
             axes = zip(shape[2:], geometry.kernel, geometry.stride, geometry.padding, strict=True)
             self.output_shape = (*shape[:2], *[_output_length(*axis, ceil_mode) for axis in axes])
-            self.window = window.window_of(geometry, shape[0], shape[2:], self.output_shape[2:])
+            self.window = calls.window_of(geometry, shape[0], shape[2:], self.output_shape[2:])
             self.usable = min(self.output_shape) > 0
+
+    def run(self, source: torch.Tensor, winners: torch.Tensor, backward: bool) -> torch.Tensor:
+        """Return the result and fill ``winners``, or with ``backward`` return the input's gradient."""
+        source, pixel_stride = tensors.pixels_of(source)
+        result = tensors.empty_image(self.shape if backward else self.output_shape)
+        call = abi.MaxPool(
+            window=self.window, channels=self.shape[1], backward=backward, source=address(source),
+            pixel_stride=pixel_stride, winners=address(winners, writes=not backward), result=result.data_ptr(),
+        )  # fmt: skip
+        library.call("al_train_max_pool", call)
+        return result
 
     def scatter(self, grad: torch.Tensor, winners: torch.Tensor) -> torch.Tensor:
         """Return the input's gradient through torch's own operators, which can be differentiated again."""
@@ -75,9 +76,8 @@ class NativeMaxPool(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, plan: PoolingPlan) -> torch.Tensor:
-        (x, pixel_stride), y, winners = calls.pixels_of(x), *map(calls.empty_image, [plan.output_shape] * 2)
-        call = _MaxPool(plan.window, plan.shape[1], False, address(x), pixel_stride, winners.data_ptr(), y.data_ptr())
-        calls.run("al_train_max_pool", call)
+        winners = tensors.empty_image(plan.output_shape)
+        y = plan.run(x, winners, backward=False)
         ctx.plan = plan
         ctx.save_for_backward(winners)
         return y
@@ -85,16 +85,9 @@ class NativeMaxPool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple:
         (winners,), plan = ctx.saved_tensors, ctx.plan
-        if not (is_ordinary_backward(grad) and calls.is_plain(winners) and winners.shape == grad.shape):
+        if not (is_ordinary_backward(grad) and tensors.is_plain(winners) and winners.shape == grad.shape):
             return plan.scatter(grad, winners), None
-        (grad, pixel_stride), winners, dx = (
-            calls.pixels_of(grad),
-            calls.dense_pixels(winners),
-            calls.empty_image(plan.shape),
-        )
-        call = _MaxPool(plan.window, plan.shape[1], True, address(grad), pixel_stride, address(winners), dx.data_ptr())
-        calls.run("al_train_max_pool", call)
-        return dx, None
+        return plan.run(grad, tensors.dense_pixels(winners), backward=True), None
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:
@@ -117,7 +110,7 @@ def _build(site: Site) -> Callable[..., Any]:
 
     def run(x: torch.Tensor) -> torch.Tensor:
         plan = plan_for(x.shape)
-        return NativeMaxPool.apply(x, plan) if plan.usable and calls.is_plain(x) else to_channels_last(as_written(x))
+        return NativeMaxPool.apply(x, plan) if plan.usable and tensors.is_plain(x) else to_channels_last(as_written(x))
 
     return run
 
@@ -128,6 +121,6 @@ def add_entries() -> None:
         "native_train_max_pool",
         Pattern("max pooling", _find),
         _build,
-        check=lambda site: window.too_large(site.detail[0]) or calls.needs_float32((site.input, site.output)),
+        check=lambda site: calls.too_large(site.detail[0]) or calls.needs_float32((site.input, site.output)),
         purpose="Max pooling whose gradient is gathered, so that each pixel is written once.",
     )

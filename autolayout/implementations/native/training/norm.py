@@ -5,7 +5,6 @@ Only the input and the statistics are saved. The backward pass computes the acti
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -14,69 +13,50 @@ import torch
 
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten.training import is_ordinary_backward
+from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native.tensors import address
 from autolayout.implementations.native.training import activation, calls
-from autolayout.implementations.native.training.calls import INTEGER, POINTER, REAL, address, fields
 from autolayout.implementations.patterns import norm as norm_patterns
-from autolayout.implementations.patterns.norm import FROZEN, GROUP, INSTANCE, Epilogue, FusedNorm
+from autolayout.implementations.patterns.epilogue import Epilogue
+from autolayout.implementations.patterns.norm import FROZEN, GROUP, INSTANCE, FusedNorm
 from autolayout.layers.site import Site
-
-
-class _Norm(ctypes.Structure):
-    _fields_ = (
-        *fields(INTEGER, "samples pixels channels group_size frozen"),
-        *fields(REAL, "eps momentum"),
-        ("activation", activation.Activation),
-        *fields(POINTER, "x"),
-        *fields(INTEGER, "x_stride"),
-        *fields(POINTER, "weight bias slope statistics"),
-    )
-
-
-class _Forward(_Norm):
-    _fields_ = (
-        *fields(POINTER, "residual"),
-        *fields(INTEGER, "residual_stride"),
-        *fields(POINTER, "running_mean running_var y"),
-    )
-
-
-class _Backward(_Norm):
-    _fields_ = (
-        *fields(POINTER, "grad"),
-        *fields(INTEGER, "grad_stride"),
-        *fields(POINTER, "y dx dz dweight dbias dslope"),
-    )
 
 
 class NormLayer:
     """A FusedNorm as the kernels take it. After a residual, its only activation may be ReLU."""
 
-    def __init__(self, chain: FusedNorm) -> None:
-        self.chain, self.activation = chain, activation.native(chain.epilogue)
-        self.per_image = chain.kind in (GROUP, INSTANCE)
+    def __init__(self, fused: FusedNorm) -> None:
+        self.fused, self.activation = fused, abi.activation(fused.epilogue)
+        self.per_image = fused.kind in (GROUP, INSTANCE)
 
-    def settings(self, shape: torch.Size) -> tuple:
-        """Return the fields of the kernels' arguments that come before the tensors."""
-        chain, channels = self.chain, shape[1]
-        samples = shape[0] if self.per_image else 1
-        group_size = channels // chain.groups if chain.groups else 1
-        pixels = shape.numel() // channels // samples
-        return samples, pixels, channels, group_size, chain.kind == FROZEN, chain.eps, chain.momentum, self.activation
+    def samples(self, shape: torch.Size) -> int:
+        """Return how many sets of statistics an input of this shape has."""
+        return shape[0] if self.per_image else 1
+
+    def arguments(self, x: torch.Tensor, stride: int, weight: Any, bias: Any, slopes: Any) -> abi.Struct:
+        """Return the ``abi.Norm`` of both passes, without its statistics. The caller keeps the tensors alive."""
+        fused, channels, samples = self.fused, x.shape[1], self.samples(x.shape)
+        return abi.Norm(
+            samples=samples, pixels=x.numel() // channels // samples, channels=channels,
+            group_size=channels // fused.groups if fused.groups else 1, frozen=fused.kind == FROZEN, eps=fused.eps,
+            momentum=fused.momentum, activation=self.activation, x=address(x), x_stride=stride, weight=address(weight),
+            bias=address(bias), slope=address(slopes),
+        )  # fmt: skip
 
     def fits(self, x: torch.Tensor, residual: Any, slope: Any, *vectors: Any) -> bool:
         """Return whether the kernels can take these tensors. torch computes the rest, or refuses them."""
         shape = x.shape
-        if not calls.is_plain(x) or len(shape) < 3:
+        if not tensors.is_plain(x) or len(shape) < 3:
             return False
         channels = shape[1]
-        if shape.numel() <= channels * (shape[0] if self.per_image else 1) or channels % (self.chain.groups or 1):
+        if shape.numel() <= channels * self.samples(shape) or channels % (self.fused.groups or 1):
             return False
-        if residual is not None and not (calls.is_plain(residual) and residual.shape == shape):
+        if residual is not None and not (tensors.is_plain(residual) and residual.shape == shape):
             return False
         for vector in vectors:
-            if not calls.is_vector(vector, channels):
+            if not tensors.is_vector(vector, channels):
                 return False
-        return calls.is_vector(slope, 1) or calls.is_vector(slope, channels)
+        return tensors.is_vector(slope, 1) or tensors.is_vector(slope, channels)
 
 
 def _each_channel(slope: torch.Tensor | None, channels: int) -> torch.Tensor | None:
@@ -91,29 +71,20 @@ class NativeNorm(torch.autograd.Function):
         ctx: Any, x: torch.Tensor, weight: Any, bias: Any, slope: Any, residual: Any, layer: NormLayer, running: tuple
     ) -> torch.Tensor:
         shape = x.shape
-        settings = layer.settings(shape)
-        (rows, pixel_stride), slopes = calls.pixels_of(x), _each_channel(slope, shape[1])
-        y, statistics = calls.empty_image(shape), calls.empty(2 * settings[0] * shape[1])
-        call = _Forward(
-            *settings,
-            address(rows),
-            pixel_stride,
-            address(weight),
-            address(bias),
-            address(slopes),
-            statistics.data_ptr(),
-        )
-        call.y = y.data_ptr()
+        (rows, pixel_stride), slopes = tensors.pixels_of(x), _each_channel(slope, shape[1])
+        y, statistics = tensors.empty_image(shape), tensors.empty(2 * layer.samples(shape) * shape[1])
+        call = abi.NormForward(norm=layer.arguments(rows, pixel_stride, weight, bias, slopes), y=y.data_ptr())
+        call.norm.statistics = statistics.data_ptr()
         if residual is not None:
-            residual, call.residual_stride = calls.pixels_of(residual)
+            residual, call.residual_stride = tensors.pixels_of(residual)
             call.residual = address(residual)
         mean, var = running
-        if call.frozen:
+        if call.norm.frozen:
             call.running_mean, call.running_var = address(mean), address(var)
         elif mean is not None:
-            call.running_mean, call.running_var, running = mean.data_ptr(), var.data_ptr(), (None, None)
-        calls.run("al_train_norm", call)
-        ctx.layer, ctx.settings, ctx.running = layer, settings, running
+            call.running_mean, call.running_var, running = address(mean, True), address(var, True), (None, None)
+        library.call("al_train_norm", call)
+        ctx.layer, ctx.running = layer, running
         ctx.save_for_backward(
             x, weight, bias, slope, statistics, y if call.residual and layer.activation.kind else None
         )
@@ -126,36 +97,31 @@ class NativeNorm(torch.autograd.Function):
         if not (is_ordinary_backward(grad) and x.shape == shape and layer.fits(x, y, slope, weight, bias)):
             return *_torch_gradients(ctx, saved, grad), None, None
         channels = shape[1]
-        (x, pixel_stride), slopes = calls.pixels_of(x), _each_channel(slope, channels)
-        if not calls.is_vector(statistics, length := 2 * ctx.settings[0] * channels):  # a saved-tensor hook changed it
-            statistics = calls.empty(length).copy_(statistics)
-        call = _Backward(
-            *ctx.settings,
-            address(x),
-            pixel_stride,
-            address(weight),
-            address(bias),
-            address(slopes),
-            address(statistics),
-        )
-        dz, call.grad_stride = calls.pixels_of(grad)
-        grad, dx = dz, calls.empty_image(shape)
+        (x, pixel_stride), slopes = tensors.pixels_of(x), _each_channel(slope, channels)
+        if not tensors.is_vector(
+            statistics, length := 2 * layer.samples(shape) * channels
+        ):  # a saved-tensor hook changed it
+            statistics = tensors.empty(length).copy_(statistics)
+        call = abi.NormBackward(norm=layer.arguments(x, pixel_stride, weight, bias, slopes))
+        call.norm.statistics = address(statistics)
+        dz, call.grad_stride = tensors.pixels_of(grad)
+        grad, dx = dz, tensors.empty_image(shape)
         call.grad = address(grad)
         call.dx = call.dz = dx.data_ptr()
         if y is not None:
-            y, dz = calls.dense_pixels(y), calls.empty_image(shape)
+            y, dz = tensors.dense_pixels(y), tensors.empty_image(shape)
             call.y, call.dz = address(y), dz.data_ptr()
         dweight = dbias = dslope = None
         if needed[1]:
-            dweight = calls.empty(channels)
+            dweight = tensors.empty(channels)
             call.dweight = dweight.data_ptr()
         if needed[2]:
-            dbias = calls.empty(channels)
+            dbias = tensors.empty(channels)
             call.dbias = dbias.data_ptr()
         if needed[3]:
-            dslope = calls.empty(channels)
+            dslope = tensors.empty(channels)
             call.dslope = dslope.data_ptr()
-        calls.run("al_train_norm_backward", call)
+        library.call("al_train_norm_backward", call)
         if dslope is not None:
             dslope = dslope.sum_to_size(slope.shape)
         return dx if needed[0] else None, dweight, dbias, dslope, dz if needed[4] else None, None, None
@@ -164,27 +130,27 @@ class NativeNorm(torch.autograd.Function):
 def _torch_gradients(ctx: Any, saved: tuple, grad: torch.Tensor) -> list[torch.Tensor | None]:
     """Return the gradients of the first five arguments through torch's own operators."""
     *inputs, _, y = saved
-    chain, needed = ctx.layer.chain, ctx.needs_input_grad
+    fused, needed = ctx.layer.fused, ctx.needs_input_grad
     if y is not None:  # ReLU after a residual, which was not saved
         grad = torch.where(y <= 0, 0.0, grad)
 
     def compute(x: torch.Tensor, weight: Any, bias: Any, slope: Any) -> torch.Tensor:
-        z = chain.normalize(x, weight, bias, *ctx.running)
-        return z if y is not None else chain.epilogue.apply(z, None, slope)
+        z = fused.normalize(x, weight, bias, *ctx.running)
+        return z if y is not None else fused.epilogue.apply(z, None, slope)
 
     found = calls.torch_gradients(compute, inputs, needed, grad) if any(needed[:4]) else [None] * 4
     return [*found, grad if needed[4] else None]
 
 
 def _build(site: Site) -> Callable[..., Any]:
-    chain: FusedNorm = site.detail
-    epilogue, finish = chain.epilogue, None
+    fused: FusedNorm = site.detail
+    epilogue, finish = fused.epilogue, None
     residual_at = None if epilogue.residual is None else site.inputs.index(epilogue.residual)
     if residual_at is not None and epilogue.activation not in ("none", "relu"):
         # Its derivative needs the sum, so the sum is made a tensor of its own.
-        finish, chain = activation.layer(epilogue), dataclasses.replace(chain, epilogue=Epilogue(epilogue.residual))
-    layer, as_written = NormLayer(chain), site.as_written
-    nodes = chain.weight, chain.bias, chain.running_mean, chain.running_var, epilogue.slope
+        finish, fused = activation.layer(epilogue), dataclasses.replace(fused, epilogue=Epilogue(epilogue.residual))
+    layer, as_written = NormLayer(fused), site.as_written
+    nodes = fused.weight, fused.bias, fused.running_mean, fused.running_var, epilogue.slope
     read_weight, read_bias, read_mean, read_var, read_slope = map(site.reader, nodes)
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from torch import fx
 
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten.training import is_ordinary_backward
+from autolayout.implementations.native import tensors
 from autolayout.implementations.native.ops import moves
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
@@ -34,7 +35,7 @@ def _program(name: str, factor: int, shape: torch.Size, strides: tuple[int, ...]
 
 
 def _shuffled(name: str, factor: int, x: torch.Tensor) -> torch.Tensor:
-    program = _program(name, factor, x.shape, x.stride(), torch.get_num_threads()) if calls.is_plain(x) else None
+    program = _program(name, factor, x.shape, x.stride(), torch.get_num_threads()) if tensors.is_plain(x) else None
     results = program and program([x])
     return results[0] if results else to_channels_last(getattr(torch, name)(x.contiguous(), factor))
 

@@ -9,25 +9,25 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
-import struct
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from autolayout.implementations.native import library
+from autolayout.core.layout import span_of
+from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.ops import weights
 from autolayout.implementations.native.ops.convolution import convolve
-from autolayout.implementations.native.planner.builder import NO_ACTIVATION, Activation, Builder
+from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
 from autolayout.implementations.native.planner.values import Input
-from autolayout.implementations.native.training import calls
+from autolayout.implementations.native.tensors import address
 from autolayout.implementations.patterns.geometry import Geometry
 
 
 @dataclass(frozen=True)
-class _Place:
-    """A stretch of the scratch memory, which stands in for a tensor of packed weights."""
+class _Slice:
+    """A part of the scratch memory, which stands in for a tensor of packed weights."""
 
     address: int
     floats: int
@@ -38,8 +38,11 @@ class _Place:
 
 def _offsets(weight: torch.Tensor) -> torch.Tensor:
     """Return a tensor of a weight's shape and strides, which holds each element's offset from the first."""
-    reach = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    return torch.arange(reach + 1, device="cpu").as_strided(weight.shape, weight.stride())
+    return torch.arange(span_of(weight.shape, weight.stride()), device="cpu").as_strided(weight.shape, weight.stride())
+
+
+def _copy_to(target: int, vector: torch.Tensor) -> None:
+    ctypes.memmove(target, address(vector) or 0, vector.nbytes)
 
 
 class _ScratchWeights(weights.ConvolutionWeights):
@@ -47,40 +50,39 @@ class _ScratchWeights(weights.ConvolutionWeights):
 
     def __init__(self, like: torch.Tensor, has_bias: bool, geometry: Geometry, base: int) -> None:
         self.base, self.floats = base, 0
-        self._packs: list[tuple[int, tuple[int, ...], array.array]] = []
+        self._packs: list[tuple[abi.Struct, array.array]] = []
         self._gathers: list[tuple[int, torch.Tensor]] = []
-        self._transforms: dict[int, tuple[_Place, bytes]] = {}
-        self._source: int | None = None
-        self._phases = b""
+        self._transforms: dict[int, tuple[_Slice, abi.Struct]] = {}
         super().__init__(like, None, geometry)
+        self._records = (abi.Pack * len(self._packs))(*[pack for pack, _ in self._packs])
+        self._phases = abi.Phases(count=len(self._records), packs=ctypes.addressof(self._records))
         if has_bias:
             self.bias = self._take(self.outputs + library.lanes()).address
 
-    def _take(self, floats: int) -> _Place:
-        place = _Place(self.base + 4 * self.floats, floats)
+    def _take(self, floats: int) -> _Slice:
+        place = _Slice(self.base + 4 * self.floats, floats)
         self.floats += -(-floats // 16) * 16
         return place
 
     def _gathered(self, offsets: torch.Tensor) -> Any:
         """Return a place that ``fill`` fills with the weights at these offsets. That suits small weights only."""
-        self._gathers.append((self.floats, offsets.flatten()))
-        return self._take(offsets.numel())
+        place = self._take(offsets.numel())
+        self._gathers.append((place.address, offsets.flatten()))
+        return place
 
     def _pack_depthwise(self, weight: torch.Tensor) -> Any:
         return self._gathered(super()._pack_depthwise(_offsets(weight)))
 
     def _pack(self, weight: torch.Tensor, tap_offsets: list[int]) -> Any:
-        lanes, groups = library.lanes(), self.geometry.groups
-        inputs, outputs = self.inputs // groups, self.outputs // groups
-        if self.narrow:
-            if not tap_offsets:
-                return self._take(0)
-            return self._gathered(super()._pack(_offsets(weight), tap_offsets))
-        place = self._take(groups * len(tap_offsets) * inputs * -(-outputs // lanes) * lanes)
-        strides = weight.stride()[1::-1] if self.geometry.transposed else weight.stride()[:2]
-        sizes = groups, outputs, inputs, len(tap_offsets), weight.stride(0) * (weight.shape[0] // groups), *strides
-        if tap_offsets:
-            self._packs.append((place.address, sizes, array.array("q", tap_offsets)))
+        if not self.narrow:
+            return super()._pack(weight, tap_offsets)
+        return self._gathered(super()._pack(_offsets(weight), tap_offsets)) if tap_offsets else self._take(0)
+
+    def _pack_panels(self, weight: torch.Tensor, pack: abi.Struct, table: array.array, floats: int) -> Any:
+        place = self._take(floats)
+        pack.packed = place.address
+        if floats:
+            self._packs.append((pack, table))
         return place
 
     def winograd(self, side: int) -> Any:
@@ -90,23 +92,19 @@ class _ScratchWeights(weights.ConvolutionWeights):
             self._transforms[side] = place, self._transform_arguments(side, place.address)
         return self._transforms[side][0]
 
-    def fill(self, memory: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+    def fill(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         """Pack a weight that has the strides which were planned for."""
-        source = calls.address(weight)
-        if source != self._source:  # unless the weight is computed, it stays where it was
-            records = [
-                weights._PACK.pack(to, source, *sizes, table.buffer_info()[0]) for to, sizes, table in self._packs
-            ]
-            self._source, self._phases = source, b"".join([struct.pack("q", len(records)), *records])
+        source = address(weight)
+        for record in self._records:
+            record.source = source
         if self._packs:
-            weights._call("al_train_pack", self._phases)
-        for start, order in self._gathers:
-            flat = weight.as_strided((weight.untyped_storage().nbytes() // 4 - weight.storage_offset(),), (1,))
-            torch.index_select(flat, 0, order, out=memory[start : start + len(order)])
+            library.call("al_train_pack", self._phases)
+        for target, order in self._gathers:
+            _copy_to(target, weight.as_strided((span_of(weight.shape, weight.stride()),), (1,)).index_select(0, order))
         for _, arguments in self._transforms.values():
-            weights._call("al_winograd_weights", arguments)
+            library.call("al_winograd_weights", arguments)
         if bias is not None:
-            ctypes.memmove(self.bias, calls.address(bias), 4 * self.outputs)  # type: ignore[arg-type]
+            _copy_to(self.bias, bias)
 
 
 class Convolution:
@@ -120,7 +118,7 @@ class Convolution:
         exact: Whether Winograd's algorithm is ruled out.
     """
 
-    def __init__(self, geometry: Geometry, activation: Activation = NO_ACTIVATION, exact: bool = False) -> None:
+    def __init__(self, geometry: Geometry, activation: abi.Struct = abi.NO_ACTIVATION, exact: bool = False) -> None:
         self.geometry, self.activation, self.exact = geometry, activation, exact
         self._planned = functools.lru_cache(maxsize=8)(self._plan)
 
@@ -138,12 +136,12 @@ class Convolution:
     ) -> torch.Tensor:
         images = (x,) if residual is None else (x, residual)
         layouts = tuple([(tensor.shape, tensor.stride()) for tensor in (weight, *images)])
-        key, memory = (layouts, bias is not None, careful, torch.get_num_threads()), calls.scratch(0)
+        key, memory = (layouts, bias is not None, careful, torch.get_num_threads()), library.scratch()
         packed, program = self._planned(*key, memory.data_ptr())
         if packed.floats > memory.numel():
-            memory = calls.scratch(packed.floats)
+            memory = library.scratch(packed.floats)
             packed, program = self._planned(*key, memory.data_ptr())
-        packed.fill(memory, weight, bias)
+        packed.fill(weight, bias)
         results = program(images)
         if results is None:  # Winograd's algorithm met a NaN or an infinity, which it would spread
             return self(x, weight, bias, residual, careful=True)

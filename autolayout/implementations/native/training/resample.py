@@ -6,7 +6,6 @@ read off torch's own 1-D operator, so they round and clip exactly as torch does.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +17,9 @@ from torch import fx
 from autolayout.capture.program import tensor_meta
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten.training import is_ordinary_backward
+from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native.tensors import address
 from autolayout.implementations.native.training import calls
-from autolayout.implementations.native.training.calls import INTEGER, POINTER, address, fields
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
@@ -29,8 +29,8 @@ _LONGEST = 1024  # axis: finding its matrix takes time that grows with the squar
 _RESIZES = {"nearest": "nearest", "nearest-exact": "nearest-exact", "bilinear": "linear", "trilinear": "linear"}
 
 
-class _Matrix(ctypes.Structure):
-    _fields_ = (*fields(INTEGER, "inputs outputs"), *fields(POINTER, "starts sources weights"))
+class _Matrix(abi.Matrix):  # type: ignore[name-defined]
+    """A sparse matrix, which keeps alive the tensors that it points at."""
 
     def __init__(self, weights: torch.Tensor, used: torch.Tensor) -> None:
         """Keep the ``used`` entries of a dense matrix that has a row for each output."""
@@ -40,22 +40,12 @@ class _Matrix(ctypes.Structure):
         super().__init__(used.shape[1], len(used), *[tensor.data_ptr() for tensor in self.tensors])
 
 
-class _Resample(ctypes.Structure):
-    _fields_ = (
-        *fields(INTEGER, "batch channels"),
-        *fields(_Matrix, "depth height width"),
-        *fields(POINTER, "x"),
-        *fields(INTEGER, "pixel_stride"),
-        *fields(POINTER, "y"),
-    )
-
-
 @functools.lru_cache(maxsize=512)
 def _matrices(line: Line, length: int) -> tuple[_Matrix, _Matrix]:
     """Return the matrix of a 1-D operator, and its transpose."""
     operator, arguments = line
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        probe = calls.empty(length, length).zero_()
+        probe = tensors.empty(length, length).zero_()
         # An entry of zero stays where torch lets a NaN through it.
         used = operator(probe.fill_diagonal_(torch.nan)[None], *arguments)[0].isnan()
         weights = operator(probe.fill_diagonal_(1.0)[None], *arguments)[0]
@@ -66,10 +56,12 @@ _UNCHANGED: Line = (torch.clone, ())
 
 
 def _apply(matrices: list[_Matrix], x: torch.Tensor) -> torch.Tensor:
-    x, pixel_stride = calls.pixels_of(x)
+    x, pixel_stride = tensors.pixels_of(x)
     batch, channels, *extent = x.shape
-    y = calls.empty_image((batch, channels, *[matrix.outputs for matrix in matrices[-len(extent) :]]))
-    calls.run("al_train_resample", _Resample(batch, channels, *matrices, address(x), pixel_stride, y.data_ptr()))
+    y = tensors.empty_image((batch, channels, *[matrix.outputs for matrix in matrices[-len(extent) :]]))
+    call = abi.Resample(batch=batch, channels=channels, x=address(x), pixel_stride=pixel_stride, y=y.data_ptr())
+    call.depth, call.height, call.width = matrices
+    library.call("al_train_resample", call)
     return y
 
 
@@ -96,7 +88,7 @@ class NativeResample(torch.autograd.Function):
 def resample(x: torch.Tensor, lines: list[Line]) -> torch.Tensor | None:
     """Apply one Line along each axis of an image. Return None where the work must be left to torch."""
     extent = x.shape[2:]
-    if not calls.is_plain(x) or len(extent) != len(lines) or not x.numel() or max(extent) > _LONGEST:
+    if not tensors.is_plain(x) or len(extent) != len(lines) or not x.numel() or max(extent) > _LONGEST:
         return None
     try:
         pairs = [_matrices(*axis) for axis in (*[(_UNCHANGED, 1)] * (3 - len(lines)), *zip(lines, extent, strict=True))]

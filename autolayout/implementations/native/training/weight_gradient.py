@@ -8,31 +8,14 @@ import math
 
 import torch
 
+from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native.tensors import address
 from autolayout.implementations.native.training import calls
-from autolayout.implementations.native.training.calls import INTEGER, POINTER, address, fields
-from autolayout.implementations.native.training.window import Axis, Window
 
-_STEP = 128  # pixels that are multiplied at a time; csrc/training/weight_direct.c allows 256
 _OUTPUT_BLOCK = 256
 _BLOCK_FLOATS = 1 << 17  # of one block's sums
 _WINOGRAD_BLOCK, _WINOGRAD_FLOATS = 64, 2048  # the channels of a block, and the tiles of a step times their channels
 _INPUT_COST, _GRADIENT_COST, _SUMS_COST = 520, 320, 300  # of Winograd's three transforms, in multiplications
-
-
-class _Tap(ctypes.Structure):
-    _fields_ = fields(INTEGER, "depth height width index")
-
-
-class _Arguments(ctypes.Structure):
-    _fields_ = (
-        ("window", Window),
-        *fields(INTEGER, "groups outputs inputs output_block input_block parts step winograd tap_count"),
-        *fields(POINTER, "taps x"),
-        *fields(INTEGER, "x_stride"),
-        *fields(POINTER, "grad"),
-        *fields(INTEGER, "grad_stride"),
-        *fields(POINTER, "dweight"),
-    )
 
 
 def _divide_up(a: int, b: int) -> int:
@@ -44,30 +27,30 @@ def _even_block(channels: int, most: int) -> int:
     return min(channels, 16 * _divide_up(_divide_up(channels, _divide_up(channels, max(most, 16))), 16))
 
 
-def _reversed(axis: Axis) -> Axis:
+def _reversed(axis: abi.Struct) -> abi.Struct:
     """Return the axis that leads from the output of one with no stride back to its input, with the taps reversed."""
-    return Axis(
+    return abi.Axis(
         axis.output, axis.input, axis.kernel, 1, axis.dilation * (axis.kernel - 1) - axis.padding, axis.dilation
     )
 
 
-def allows_winograd(window: Window) -> bool:
+def allows_winograd(window: abi.Struct) -> bool:
     """Return whether a window is 3x3 along its last two axes, with no stride or gaps, and every tap in use."""
     return all(
-        (axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) and len(axis.live_taps()) == 3
+        (axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) and len(calls.live_taps(axis)) == 3
         for axis in (window.height, window.width)
     )
 
 
-def _tiles(window: Window) -> int:
+def _tiles(window: abi.Struct) -> int:
     return window.batch * window.depth.output * _divide_up(window.height.output, 4) * _divide_up(window.width.output, 4)
 
 
-def _pixels(window: Window) -> int:
+def _pixels(window: abi.Struct) -> int:
     return window.batch * window.depth.output * window.height.output * window.width.output
 
 
-def _winograd_gains(window: Window, outputs: int, inputs: int) -> bool:
+def _winograd_gains(window: abi.Struct, outputs: int, inputs: int) -> bool:
     """Compare the two methods' costs, in multiplications for each pair of channels."""
     # Each block transforms its own tiles, so the more channels it has on one side, the less the other side costs.
     transforms = _INPUT_COST / min(outputs, _WINOGRAD_BLOCK) + _GRADIENT_COST / min(inputs, _WINOGRAD_BLOCK)
@@ -91,19 +74,19 @@ class WeightGradient:
     """
 
     def __init__(
-        self, window: Window, groups: int, outputs: int, inputs: int, threads: int, winograd: bool | None = None
+        self, window: abi.Struct, groups: int, outputs: int, inputs: int, threads: int, winograd: bool | None = None
     ) -> None:
         axes = window.depth, window.height, window.width
         # The input is copied once for each tap. With few output channels, it costs less to copy the gradient instead.
         self.exchanged = groups == 1 and outputs < min(inputs, 16) and all(axis.stride == 1 for axis in axes)
         if self.exchanged:
             axes = tuple(map(_reversed, axes))  # type: ignore[assignment]
-            window, outputs, inputs = Window(window.batch, *axes), inputs, outputs
+            window, outputs, inputs = abi.Window(window.batch, *axes), inputs, outputs
         taps = []
-        for place in itertools.product(*[axis.live_taps() for axis in axes]):
+        for place in itertools.product(*[calls.live_taps(axis) for axis in axes]):
             shifts = [tap * axis.dilation - axis.padding for tap, axis in zip(place, axes, strict=True)]
-            taps.append(_Tap(*shifts, (place[0] * axes[1].kernel + place[1]) * axes[2].kernel + place[2]))
-        self._taps = (_Tap * len(taps))(*taps)
+            taps.append(abi.Tap(*shifts, (place[0] * axes[1].kernel + place[1]) * axes[2].kernel + place[2]))
+        self._taps = (abi.Tap * len(taps))(*taps)
         if winograd is None:
             winograd = _winograd_gains(window, outputs, inputs)
         self.winograd = winograd and allows_winograd(window)
@@ -113,7 +96,7 @@ class WeightGradient:
         else:
             output_block = _even_block(outputs, _OUTPUT_BLOCK)
             input_block = _even_block(inputs, _BLOCK_FLOATS // output_block // max(len(taps), 1))
-            step, length = _STEP, _pixels(window)
+            step, length = abi.LONGEST_STEP, _pixels(window)
         # Where the blocks do not share out evenly, cut the pixels if they are many, and otherwise the channels.
         parts = 1
         while (blocks := groups * _divide_up(outputs, output_block) * _divide_up(inputs, input_block)) < 4 * threads:
@@ -125,7 +108,11 @@ class WeightGradient:
                 output_block = _even_block(outputs, output_block // 32 * 16)
             else:
                 input_block = _even_block(inputs, input_block // 32 * 16)
-        self._settings = (window, groups, outputs, inputs, output_block, input_block, parts, step, self.winograd)
+        self._planned = abi.WeightGradient(
+            window=window, groups=groups, outputs=outputs, inputs=inputs, output_block=output_block,
+            input_block=input_block, parts=parts, step=step, winograd=self.winograd, tap_count=len(taps),
+            taps=ctypes.addressof(self._taps),
+        )  # fmt: skip
 
     def __call__(self, x: torch.Tensor, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         """Return the gradient of a weight of this shape, contiguous. The images have the sizes that were planned."""
@@ -135,8 +122,13 @@ class WeightGradient:
         return turned.flip(2).transpose(0, 1).contiguous().view(shape)
 
     def _run(self, x: torch.Tensor, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        (x, x_stride), (grad, grad_stride), dweight = calls.pixels_of(x), calls.pixels_of(grad), calls.empty(*shape)
-        taps = len(self._taps), ctypes.addressof(self._taps)
-        call = _Arguments(*self._settings, *taps, address(x), x_stride, address(grad), grad_stride, dweight.data_ptr())
-        calls.run("al_train_weight_gradient", call)
+        (x, x_stride), (grad, grad_stride), dweight = (
+            tensors.pixels_of(x),
+            tensors.pixels_of(grad),
+            tensors.empty(*shape),
+        )
+        call = abi.WeightGradient.from_buffer_copy(self._planned)  # other threads may be using this plan too
+        call.x, call.x_stride, call.grad, call.grad_stride = address(x), x_stride, address(grad), grad_stride
+        call.dweight = dweight.data_ptr()
+        library.call("al_train_weight_gradient", call)
         return dweight

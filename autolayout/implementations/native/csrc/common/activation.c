@@ -45,3 +45,18 @@ void activate_pixels(const Activation *activation, float *first, i64 count, i64 
   if (pixel_stride == channels) channels *= count, count = 1;
   for (i64 pixel = 0; pixel < count; pixel++) activate_rows(activation, &first, 1, pixel * pixel_stride, channels);
 }
+
+EXPORT_SIZE(Activation);
+EXPORT_VALUE(IDENTITY);
+EXPORT_VALUE(RELU);
+EXPORT_VALUE(CLAMP);
+EXPORT_VALUE(HARDSWISH);
+EXPORT_VALUE(HARDSIGMOID);
+EXPORT_VALUE(LEAKY_RELU);
+EXPORT_VALUE(SIGMOID);
+EXPORT_VALUE(SILU);
+EXPORT_VALUE(TANH);
+EXPORT_VALUE(GELU);
+EXPORT_VALUE(GELU_TANH);
+EXPORT_VALUE(MISH);
+EXPORT_VALUE(ELU);

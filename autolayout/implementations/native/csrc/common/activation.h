@@ -3,8 +3,7 @@
 
 #include "vector.h"
 
-// activations.py gives these the same numbers.
-enum { IDENTITY, CLAMP, HARDSWISH, HARDSIGMOID, LEAKY_RELU, SIGMOID, SILU, TANH, GELU, GELU_TANH, MISH, ELU };
+enum { IDENTITY, RELU, CLAMP, HARDSWISH, HARDSIGMOID, LEAKY_RELU, SIGMOID, SILU, TANH, GELU, GELU_TANH, MISH, ELU };
 
 typedef struct {
   i64 kind;
@@ -54,6 +53,7 @@ INLINE vec vec_hardsigmoid(vec x) { return at_most(splat(6.0f), at_least(splat(0
 // Apply one kind of activation. Pass `kind` as a constant, so that only its branch is compiled.
 INLINE vec activate(int kind, vec x, vec a, vec b) {
   switch (kind) {
+    case RELU: return at_least(splat(0.0f), x);
     case CLAMP: return at_most(b, at_least(a, x));
     case HARDSWISH: return x * vec_hardsigmoid(x);
     case HARDSIGMOID: return vec_hardsigmoid(x);
@@ -72,10 +72,15 @@ INLINE vec activate(int kind, vec x, vec a, vec b) {
   }
 }
 
+// The bounds of RELU or CLAMP, for an inner loop that has one branch for both.
+INLINE vec lowest_of(const Activation *f) { return splat(f->kind == RELU ? 0.0f : (float)f->a); }
+INLINE vec highest_of(const Activation *f) { return splat(f->kind == RELU ? __builtin_inff() : (float)f->b); }
+
 // Run `STATEMENT(kind)` with the constant that equals a kind known only at run time.
 // clang-format off
 #define WITH_ACTIVATION(kind, STATEMENT)             \
   switch (kind) {                                    \
+    case RELU: STATEMENT(RELU); break;               \
     case CLAMP: STATEMENT(CLAMP); break;             \
     case HARDSWISH: STATEMENT(HARDSWISH); break;     \
     case HARDSIGMOID: STATEMENT(HARDSIGMOID); break; \

@@ -3,7 +3,6 @@
 // Contract: the weight from input channel i to output channel o of group g, at tap t, is
 // `source[g * group_stride + o * output_stride + i * input_stride + tap_offsets[t]]`. `packed` has room for
 // groups * taps * inputs * outputs floats, with outputs rounded up to whole vectors.
-#include "parallel.h"
 #include "product.h"
 
 static void pack_panel(const Pack *p, const float *source, float *packed, i64 first, i64 width) {
@@ -34,9 +33,11 @@ static void pack_unit(const void *arguments, i64 task, i64 worker) {
   }
 }
 
-EXPORT void al_pack(const Pack *p, i64 threads) {
-  threads = smaller(threads, 1 + p->groups * p->outputs * p->inputs * p->taps / 16384);
+EXPORT void al_pack(const Pack *p, Workspace *workspace) {
+  i64 threads = smaller(workspace->threads, 1 + p->groups * p->outputs * p->inputs * p->taps / 16384);
   parallel(threads, p->groups * units_in(divide_up(p->outputs, LANES)), pack_unit, p);
 }
 
 EXPORT i64 al_panel_channels(void) { return PANEL * LANES; }
+
+EXPORT_SIZE(Pack);

@@ -53,3 +53,5 @@ void parallel(i64 threads, i64 count, Task *body, const void *arguments) {
   // If torch reports a failure, whatever is left runs here.
   if (torch_parallel_for(0, workers, 1, work, &job)) work(0, workers, &job);
 }
+
+EXPORT_SIZE(Workspace);

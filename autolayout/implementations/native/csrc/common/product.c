@@ -71,7 +71,9 @@ INLINE void multiply_tiles(const int R, const int V, const int partial, const Pr
       EACH_SUM sums[r][v] += load(p->bias + PLACE);
     }
     if (p->residual) EACH_SUM sums[r][v] += load_first(p->residual[row + r] + column + PLACE, lanes);
-    if (p->activation && p->activation->kind == CLAMP) {
+    if (p->activation && p->activation->kind == RELU) {
+      EACH_SUM sums[r][v] = activate(RELU, sums[r][v], sums[r][v], sums[r][v]);
+    } else if (p->activation && p->activation->kind == CLAMP) {
       vec low = splat((float)p->activation->a), high = splat((float)p->activation->b);
       EACH_SUM sums[r][v] = activate(CLAMP, sums[r][v], low, high);
     } else if (p->activation && p->activation->kind == HARDSWISH) {

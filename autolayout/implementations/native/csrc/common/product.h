@@ -5,6 +5,7 @@
 #pragma once
 
 #include "activation.h"
+#include "parallel.h"
 
 // The sums of one tile fill the registers: 16 with AVX2 and SSE2, 32 with AVX-512 and NEON.
 #if LANES == 16 || defined(__aarch64__) || defined(AS_ON_ARM)
@@ -58,4 +59,4 @@ typedef struct {
   const i64 *tap_offsets;
 } Pack;
 
-EXPORT void al_pack(const Pack *p, i64 threads);
+EXPORT void al_pack(const Pack *p, Workspace *workspace);

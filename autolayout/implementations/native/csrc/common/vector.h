@@ -15,6 +15,10 @@
 #define EXPORT __attribute__((visibility("default")))
 #define UNROLL _Pragma("GCC unroll 32")
 
+// What Python must agree on. abi.py declares each of these, and library.py compares them when it loads the library.
+#define EXPORT_SIZE(type) EXPORT const i64 al_size_of_##type = sizeof(type)
+#define EXPORT_VALUE(name) EXPORT const i64 al_value_of_##name = name
+
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t mask __attribute__((vector_size(4 * LANES)));  // what a comparison gives: all ones or all zeros a lane

@@ -1,7 +1,7 @@
 // What every inference kernel is given: its tensors, and the threads that it may use.
 //
-// A kernel is `void al_name(const Call *, const Arguments *)`. The fields of its own Arguments are all 8 bytes wide,
-// and Python packs them in the same order. Kernels check nothing: Python has checked every size and pointer.
+// A kernel is `void al_name(const Call *, const Arguments *)`. abi.py declares each kernel's Arguments too.
+// Kernels check nothing: Python has checked every size and pointer.
 #pragma once
 
 #include "../common/activation.h"

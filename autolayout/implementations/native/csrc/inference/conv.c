@@ -158,3 +158,7 @@ EXPORT void al_conv(const Call *call, const Conv *c) {
   i64 blocks = divide_up(call->images * pixels_in(c->out), c->block);
   run_tasks(call, c, call->threads, blocks * c->parts, convolve_block);
 }
+
+EXPORT_SIZE(Conv);
+EXPORT_VALUE(MOST_PIXELS);
+EXPORT_VALUE(MOST_CHUNK_TAPS);

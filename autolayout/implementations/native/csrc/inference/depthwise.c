@@ -91,7 +91,9 @@ INLINE void convolve_row(const int form, const int K, const int S, const int T, 
       for (i64 p = 0; p < count; p++) {
         add_piece(form, K, S, T, table + p * span, c, lanes, members, weights + pieces[p].weights, sums);
       }
-      if (kind == CLAMP) {
+      if (kind == RELU) {
+        UNROLL for (int t = 0; t < T; t++) sums[t] = activate(RELU, sums[t], sums[t], sums[t]);
+      } else if (kind == CLAMP) {
         vec low = splat((float)d->activation.a), high = splat((float)d->activation.b);
         UNROLL for (int t = 0; t < T; t++) sums[t] = activate(CLAMP, sums[t], low, high);
       } else if (kind == HARDSWISH) {
@@ -113,6 +115,7 @@ typedef void Row(const Depthwise *, const Piece *, i64, i64, float *, i64);
     convolve_row(form, K, S, T, d, pieces, count, in_stride, out, out_stride);                                \
   }
 #define ENTRY(form, K, S, T) [form][K][S][T] = row_##form##_##K##_##S##_##T,
+#define DEPTHWISE_TILES (1 << 5 | 1 << 7 | 1 << 8 | 1 << 10)  // a bit for each of the next line's
 #define TILES(F, form, K, S) F(form, K, S, 5) F(form, K, S, 7) F(form, K, S, 8) F(form, K, S, 10)
 #define COMMON(F, form) TILES(F, form, 1, 1) TILES(F, form, 3, 1) TILES(F, form, 3, 2)
 #define WIDE(F) TILES(F, CHANNELS, 5, 1) TILES(F, CHANNELS, 5, 2) TILES(F, CHANNELS, 7, 1) TILES(F, CHANNELS, 7, 2)
@@ -153,3 +156,7 @@ static void convolve(const void *context, i64 task, i64 worker) {
 EXPORT void al_depthwise(const Call *call, const Depthwise *d) {
   run_tasks(call, d, call->threads, call->images * d->out.depth * d->out.height, convolve);
 }
+
+EXPORT_SIZE(Depthwise);
+EXPORT_VALUE(MOST_DEPTHWISE_TAPS);
+EXPORT_VALUE(DEPTHWISE_TILES);

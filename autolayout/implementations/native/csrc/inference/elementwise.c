@@ -94,3 +94,5 @@ EXPORT void al_elementwise(const Call *call, const Elementwise *e) {
   i64 threads = threads_for(call, call->images * e->pixels * e->channels);
   run_tasks(call, e, threads, call->images * divide_up(e->pixels, pixels_per_task(e)), compute_task);
 }
+
+EXPORT_SIZE(Elementwise);

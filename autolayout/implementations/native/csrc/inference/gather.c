@@ -56,3 +56,5 @@ EXPORT void al_gather(const Call *call, const Gather *g) {
   i64 threads = threads_for(call, call->images * pixels_in(g->out) * g->channels);
   run_tasks(call, g, threads, call->images * g->out.depth * g->out.height, gather_row);
 }
+
+EXPORT_SIZE(Gather);

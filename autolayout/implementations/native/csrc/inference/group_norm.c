@@ -87,3 +87,5 @@ EXPORT void al_group_scale(const Call *call, const GroupNorm *g) {
   i64 threads = threads_for(call, call->images * divide_up(g->pixels, g->chunk) * g->channels * 4);
   run_tasks(call, g, threads, call->images * g->groups, scale_group);
 }
+
+EXPORT_SIZE(GroupNorm);

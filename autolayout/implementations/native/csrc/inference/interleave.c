@@ -30,3 +30,5 @@ EXPORT void al_interleave(const Call *call, const Interleave *s) {
   i64 threads = threads_for(call, call->images * s->pixels * s->channels * 2);
   run_tasks(call, s, threads, call->images * divide_up(s->pixels, TASK_PIXELS), interleave);
 }
+
+EXPORT_SIZE(Interleave);

@@ -45,3 +45,5 @@ EXPORT void al_layer_norm(const Call *call, const LayerNorm *n) {
   i64 threads = threads_for(call, call->images * n->pixels * n->channels);
   run_tasks(call, n, threads, call->images * divide_up(n->pixels, divide_up(TASK_FLOATS, n->channels)), normalize);
 }
+
+EXPORT_SIZE(LayerNorm);

@@ -95,3 +95,8 @@ EXPORT void al_pool(const Call *call, const Pool *p) {
   i64 threads = threads_for(call, call->images * pixels_in(p->in) * p->channels);
   run_tasks(call, p, threads, call->images * p->out.depth * p->out.height * p->parts, pool_row);
 }
+
+EXPORT_SIZE(Pool);
+EXPORT_VALUE(AVERAGE);
+EXPORT_VALUE(MAXIMUM);
+EXPORT_VALUE(LENGTH);

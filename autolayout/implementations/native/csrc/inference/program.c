@@ -12,7 +12,7 @@
 #endif
 EXPORT uint32_t al_source_checksum(void) { return SOURCE_CHECKSUM; }
 
-enum { ABSOLUTE, ARENA };  // the first two bases; the call's own tensors follow
+enum { ABSOLUTE, ARENA, FIRST_TENSOR };  // the bases. The call's other tensors follow its first
 
 typedef struct {
   i64 base, offset;                // an index into the bases, and bytes from there
@@ -23,7 +23,7 @@ typedef struct {
   void (*kernel)(const Call *, const void *);
   i64 shared;
   i64 bytes;  // of this record and the kernel's arguments, which follow it
-  Place places[4];
+  Place out, in, second, third;
 } Step;
 
 typedef struct {
@@ -53,10 +53,10 @@ static void run_step(const Execution *run, const Step *step, i64 image, i64 imag
   const Program *program = run->program;
   float *scratch = (float *)run->bases[ARENA] + program->scratch_offset + worker * program->scratch_size;
   Call call = {
-      .out = view_of(run, &step->places[0], image, slot),
-      .in = view_of(run, &step->places[1], image, slot),
-      .second = view_of(run, &step->places[2], image, slot),
-      .third = view_of(run, &step->places[3], image, slot),
+      .out = view_of(run, &step->out, image, slot),
+      .in = view_of(run, &step->in, image, slot),
+      .second = view_of(run, &step->second, image, slot),
+      .third = view_of(run, &step->third, image, slot),
       .images = images,
       .threads = threads,
       .scratch = scratch,
@@ -101,3 +101,11 @@ EXPORT i64 al_run(const Program *program, const uintptr_t *bases) {
   }
   return not_finite;
 }
+
+EXPORT_SIZE(Program);
+EXPORT_SIZE(Place);
+EXPORT_SIZE(Step);
+EXPORT_SIZE(Extent);
+EXPORT_VALUE(ABSOLUTE);
+EXPORT_VALUE(ARENA);
+EXPORT_VALUE(FIRST_TENSOR);

@@ -67,3 +67,5 @@ EXPORT void al_resize(const Call *call, const Resize *r) {
   i64 threads = threads_for(call, call->images * pixels_in(r->out) * r->channels);
   run_tasks(call, r, threads, call->images * r->out.depth * r->out.height, resize);
 }
+
+EXPORT_SIZE(Resize);

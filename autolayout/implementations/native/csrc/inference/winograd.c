@@ -105,7 +105,7 @@ INLINE vec write_tile(const int side, const Call *call, const Winograd *w, Tile 
       residual_row = w->out.width * residual_stride;
   float *out = pixel_at(call->out, tile.image, pixel);
   const float *residual = call->second.data ? pixel_at(call->second, tile.image, pixel) : NULL;
-  vec check = splat(0.0f), low = splat((float)w->activation.a), high = splat((float)w->activation.b);
+  vec check = splat(0.0f), low = lowest_of(&w->activation), high = highest_of(&w->activation);
   for (i64 v = begin; v < end; v++, planes += LANES) {
     i64 c = vector_start(v, w->outputs);
     vec half[4][6], m[6], y[4], bias = load(w->bias + c);
@@ -121,7 +121,7 @@ INLINE vec write_tile(const int side, const Call *call, const Winograd *w, Tile 
         if (j >= width) break;
         vec value = y[j] + bias;
         if (residual) value += load(residual + i * residual_row + j * residual_stride + c);
-        if (kind == CLAMP) value = activate(CLAMP, value, low, high);
+        if (kind == RELU || kind == CLAMP) value = activate(CLAMP, value, low, high);
         store(out + i * row + j * pixel_stride + c, value);
       }
     }
@@ -248,6 +248,11 @@ static void transform_unit(const void *arguments, i64 task, i64 worker) {
   }
 }
 
-EXPORT void al_winograd_weights(const WinogradWeights *w, i64 threads) {
-  parallel(threads, w->groups * units_in(divide_up(w->outputs, LANES)), transform_unit, w);
+EXPORT void al_winograd_weights(const WinogradWeights *w, Workspace *workspace) {
+  parallel(workspace->threads, w->groups * units_in(divide_up(w->outputs, LANES)), transform_unit, w);
 }
+
+EXPORT_SIZE(Winograd);
+EXPORT_SIZE(WinogradWeights);
+EXPORT_VALUE(MOST_TILES);
+EXPORT_VALUE(GAP);

@@ -79,3 +79,5 @@ EXPORT void al_train_activation(const Activate *call, Workspace *workspace) {
     call->sums[c] = (float)sum;
   }
 }
+
+EXPORT_SIZE(Activate);

@@ -1,21 +1,7 @@
-// What the training kernels share: their scratch memory, and loops over any number of channels.
+// What the training kernels share: loops over any number of channels, and long sums.
 #pragma once
 
 #include "../common/parallel.h"
-
-// The second argument of every training kernel.
-typedef struct {
-  float *memory;  // aligned to 64 bytes
-  i64 size;       // in floats
-  i64 needed;     // set by the kernel. If it exceeds `size`, the kernel did nothing, and is called again with more.
-  i64 threads;
-} Workspace;
-
-// Return whether the workspace holds this many floats. If it does not, the kernel must return at once.
-INLINE int reserve(Workspace *workspace, i64 floats) {
-  workspace->needed = floats;
-  return floats <= workspace->size;
-}
 
 INLINE i64 round_up(i64 a, i64 b) { return divide_up(a, b) * b; }
 

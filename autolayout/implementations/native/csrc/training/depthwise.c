@@ -165,3 +165,5 @@ EXPORT void al_train_depthwise(const TrainDepthwise *call, Workspace *workspace)
     for (i64 tap = 0; tap < taps; tap++) call->dweight[c * taps + tap] = total[tap * padded + c];
   }
 }
+
+EXPORT_SIZE(TrainDepthwise);

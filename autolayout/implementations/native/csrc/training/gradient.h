@@ -3,11 +3,11 @@
 
 #include "../common/activation.h"
 
-// Return `grad` times the activation's derivative at x. ReLU is CLAMP with NaN as its upper limit, which nothing
-// reaches.
+// Return `grad` times the activation's derivative at x.
 INLINE vec activation_gradient(i64 kind, vec x, vec grad, vec a, vec b) {
   const vec zero = {0};
   switch (kind) {
+    case RELU: return choose(x <= 0.0f, zero, grad);
     case CLAMP: return choose((x <= a) | (x >= b), zero, grad);
     case HARDSWISH: return choose(x <= -3.0f, zero, choose(x >= 3.0f, grad, grad * (x * (1.0f / 3.0f) + 0.5f)));
     case HARDSIGMOID: return choose((x > -3.0f) & (x < 3.0f), grad * (1.0f / 6.0f), zero);
@@ -46,6 +46,7 @@ INLINE vec activation_gradient(i64 kind, vec x, vec grad, vec a, vec b) {
 #define WITH_COMMON_ACTIVATION(kind, STATEMENT) \
   switch (kind) {                               \
     case IDENTITY: STATEMENT(IDENTITY); break;  \
+    case RELU: STATEMENT(RELU); break;          \
     case CLAMP: STATEMENT(CLAMP); break;        \
     case SILU: STATEMENT(SILU); break;          \
     default: STATEMENT((int)(kind));            \

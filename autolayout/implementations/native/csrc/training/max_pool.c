@@ -65,6 +65,7 @@ EXPORT void al_train_max_pool(const MaxPool *call, Workspace *workspace) {
   const Window *window = &call->window;
   i64 tasks = task_count(input_rows(window) * window->width.input * call->channels, workspace->threads);
   MaxPoolJob job = {*call, call->backward ? input_rows(window) : output_rows(window), tasks};
-  reserve(workspace, 0);
   parallel(workspace->threads, tasks, pool_rows, &job);
 }
+
+EXPORT_SIZE(MaxPool);

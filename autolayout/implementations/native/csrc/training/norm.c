@@ -119,3 +119,6 @@ EXPORT void al_train_norm(const NormForward *call, Workspace *workspace) {
   parallel(workspace->threads, norm->samples, find_statistics, &job);
   parallel(workspace->threads, tasks, apply_rows, &job);
 }
+
+EXPORT_SIZE(Norm);
+EXPORT_SIZE(NormForward);

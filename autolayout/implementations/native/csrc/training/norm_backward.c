@@ -4,7 +4,7 @@
 //     dx = (dz * weight - mean(dz * weight) - xhat * mean(dz * weight * xhat)) / deviation.
 //
 // Contract: see training/norm.h for the shapes, and `norm` is what the forward pass was given. The activation's input
-// is computed again, unless there was a residual. Then the activation is IDENTITY, or else CLAMP and `y` is given.
+// is computed again, unless there was a residual. Then the activation is IDENTITY, or else RELU and `y` is given.
 #include "norm.h"
 
 typedef struct {
@@ -43,7 +43,7 @@ INLINE void sum_vector(const NormBackward *call, int kind, const Column *columns
   vec dz = load_first(call->grad + row * call->grad_stride + c, count);
   if (kind != IDENTITY) {
     vec z =
-        kind == CLAMP && call->y ? load_first(call->y + row * norm->channels + c, count) : normalized(column, offset);
+        kind == RELU && call->y ? load_first(call->y + row * norm->channels + c, count) : normalized(column, offset);
     if (kind == LEAKY_RELU) add_to(strip + SLOPE_SUM * padded + c, choose(z > 0.0f, splat(0.0f), z * dz));
     dz = activation_gradient(kind, z, dz, column->a, splat((float)norm->activation.b));
     store_first(call->dz + row * norm->channels + c, dz, count);
@@ -153,3 +153,5 @@ EXPORT void al_train_norm_backward(const NormBackward *call, Workspace *workspac
   find_parameter_gradients(&job);
   parallel(workspace->threads, tasks, apply_rows, &job);
 }
+
+EXPORT_SIZE(NormBackward);

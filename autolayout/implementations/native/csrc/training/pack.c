@@ -93,7 +93,7 @@ static void pack_by_inputs(const Pack own, i64 task, int fetches) {
 
 typedef struct {
   i64 count;
-  Pack packs[];
+  const Pack *packs;
 } Phases;
 
 static void pack_part(const void *arguments, i64 task, i64 worker) {
@@ -108,7 +108,7 @@ static void pack_part(const void *arguments, i64 task, i64 worker) {
   }
 }
 
-EXPORT void al_train_pack(const Phases *phases, i64 threads) {
+EXPORT void al_train_pack(const Phases *phases, Workspace *workspace) {
   const Pack *first = phases->packs, *end = first + phases->count;
   i64 all_taps = smaller(first->input_stride, first->output_stride);
   int is_regular = first->outputs >= LANES && all_taps <= MOST_PACKED_TAPS;
@@ -118,11 +118,13 @@ EXPORT void al_train_pack(const Phases *phases, i64 threads) {
       is_regular = p->tap_offsets[tap] < all_taps && !seen[p->tap_offsets[tap]]++;
   }
   if (!is_regular) {
-    for (const Pack *p = first; p < end; p++) al_pack(p, threads);
+    for (const Pack *p = first; p < end; p++) al_pack(p, workspace);
     return;
   }
   i64 floats = first->groups * first->outputs * first->inputs * all_taps;
   i64 tasks = first->input_stride < first->output_stride ? units_in(divide_up(first->outputs, LANES))
                                                          : divide_up(first->inputs, INPUTS_AT_ONCE);
-  parallel(smaller(threads, 1 + floats / 16384), first->groups * tasks, pack_part, phases);
+  parallel(smaller(workspace->threads, 1 + floats / 16384), first->groups * tasks, pack_part, phases);
 }
+
+EXPORT_SIZE(Phases);

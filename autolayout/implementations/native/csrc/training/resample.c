@@ -66,6 +66,8 @@ EXPORT void al_train_resample(const Resample *call, Workspace *workspace) {
   i64 pixels =
       larger(rows * call->width.outputs, call->batch * call->depth.inputs * call->height.inputs * call->width.inputs);
   ResampleJob job = {call, rows, task_count(pixels * call->channels, workspace->threads)};
-  reserve(workspace, 0);
   parallel(workspace->threads, job.tasks, find_rows, &job);
 }
+
+EXPORT_SIZE(Matrix);
+EXPORT_SIZE(Resample);

@@ -60,3 +60,5 @@ EXPORT void al_train_scale_backward(const Scale *call, Workspace *workspace) {
     }
   }
 }
+
+EXPORT_SIZE(Scale);

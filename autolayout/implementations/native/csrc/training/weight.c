@@ -1,9 +1,9 @@
 // Share out the blocks of a weight gradient, and write their sums in the weight's own order.
 //
-// Contract: see training/weight.h; no size is zero. x has the window's input extent and groups * inputs channels, and
-// grad its output extent and groups * outputs channels, each with its own pixel stride. dweight is [groups *
-// outputs][inputs][taps].
-#include "weight.h"
+// Contract: see weight_sums.h; no size is zero. x has the window's input extent and groups * inputs channels, and grad
+// its output extent and groups * outputs channels, each with its own pixel stride. dweight is
+// [groups * outputs][inputs][taps].
+#include "weight_sums.h"
 
 typedef struct {
   const WeightGradient *call;
@@ -102,3 +102,6 @@ EXPORT void al_train_weight_gradient(const WeightGradient *call, Workspace *work
   parallel(workers, tasks, sum_block, &job);
   if (call->parts > 1) parallel(workers, tasks, add_parts, &job);
 }
+
+EXPORT_SIZE(Tap);
+EXPORT_SIZE(WeightGradient);

@@ -1,10 +1,10 @@
 // A block of a weight gradient as one matrix product, for any window.
 //
-// Contract: see training/weight.h. A step's pixels are copied side by side: those of grad once, and those of x once for
+// Contract: see weight_sums.h. A step's pixels are copied side by side: those of grad once, and those of x once for
 // each tap, with zeros for the padding. `step` is at most LONGEST_STEP.
-#include "weight.h"
+#include "weight_sums.h"
 
-#define LONGEST_STEP 256
+#define LONGEST_STEP 128
 #define CHUNK 256  // columns of the product that are copied at a time
 
 typedef struct {
@@ -113,3 +113,5 @@ void direct_sums(const WeightGradient *call, const Block *block, float *scratch)
     }
   }
 }
+
+EXPORT_VALUE(LONGEST_STEP);

@@ -1,7 +1,7 @@
 // The matrix product behind the weight gradients: a sum of outer products, a tile of registers at a time.
 //
-// Contract: see outer_products in training/weight.h. Only `rows` by `columns` floats of c are touched.
-#include "weight.h"
+// Contract: see outer_products in weight_product.h. Only `rows` by `columns` floats of c are touched.
+#include "weight_product.h"
 
 #define ROWS 6
 #if LANES == 16 || defined(__aarch64__)  // these have 32 registers

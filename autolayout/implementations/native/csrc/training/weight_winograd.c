@@ -1,9 +1,9 @@
 // A block of a weight gradient by Winograd's F(4x4, 3x3), which takes a quarter of the multiplications:
 //     dweight = G' (sum over tiles of (A grad A') * (B' x B)) G.
 //
-// Contract: see training/weight.h. Along the height and the width, the kernel is 3 and the stride and dilation are 1.
+// Contract: see weight_sums.h. Along the height and the width, the kernel is 3 and the stride and dilation are 1.
 // `taps` lists all nine for each depth that it lists. The depths are summed one after another.
-#include "weight.h"
+#include "weight_sums.h"
 
 #define PLANES 36
 

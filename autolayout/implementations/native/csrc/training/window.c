@@ -67,3 +67,8 @@ void walk_rows(const Window *window, int backward, i64 first, i64 end, Visit *vi
     }
   }
 }
+
+EXPORT_SIZE(Axis);
+EXPORT_SIZE(Window);
+EXPORT_VALUE(MOST_WINDOW_TAPS);
+EXPORT_VALUE(LONGEST_KERNEL);

@@ -4,6 +4,7 @@
 // pixels too. One of two methods finds a block's sums, and training/weight.c puts them in the weight's own order.
 #pragma once
 
+#include "weight_product.h"
 #include "window.h"
 
 typedef struct {
@@ -37,17 +38,6 @@ i64 direct_scratch(const WeightGradient *call);
 void direct_sums(const WeightGradient *call, const Block *block, float *scratch);
 i64 winograd_scratch(const WeightGradient *call);
 void winograd_sums(const WeightGradient *call, const Block *block, float *scratch);
-
-// Rows that will be needed next. A product fetches them into the cache, a few with each of its tiles.
-typedef struct {
-  const float *base;
-  i64 at, rows, row_stride, length;
-} Upcoming;
-
-// c[i][j] = sum over k of a[k][i] * b[k][j], added to c if `add` is set. Rows of a and b are read to a whole vector.
-// `upcoming` is null, or two ranges, which are used up.
-void outer_products(i64 rows, i64 columns, i64 depth, const float *a, i64 a_stride, const float *b, i64 b_stride,
-                    float *c, i64 c_stride, int add, Upcoming *upcoming);
 
 // A stride of at least `floats`, and an odd number of cache lines, so that a column spreads over all of the cache's
 // sets.

@@ -1,0 +1,141 @@
+"""The structs and constants that Python shares with the C in ``csrc``, which explains each under the same name.
+
+The library exports the size of each struct and the value of each constant, and ``library.load`` compares them with
+``EXPECTED``. So a build that disagrees with this file is never called.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from autolayout.implementations.patterns.epilogue import Epilogue
+
+Struct = ctypes.Structure
+EXPECTED: dict[str, int] = {}  # by the name of the C's symbol
+_TYPES: dict[str, Any] = {"i64": ctypes.c_int64, "double": ctypes.c_double, "pointer": ctypes.c_void_p}
+
+
+def _struct(name: str, *declarations: str) -> Any:
+    """Declare a struct. Each declaration is a type and then the names of some fields. Fields left unset are zero."""
+    fields = [(field, _TYPES[kind]) for kind, *names in map(str.split, declarations) for field in names]
+    # Without slots, a misspelt field would become an attribute that the C never sees.
+    _TYPES[name] = type(name, (Struct,), {"_fields_": fields, "__slots__": ()})
+    EXPECTED[f"al_size_of_{name}"] = ctypes.sizeof(_TYPES[name])
+    return _TYPES[name]
+
+
+def _constant(name: str, value: int) -> int:
+    EXPECTED[f"al_value_of_{name}"] = value
+    return value
+
+
+def _enum(names: str) -> list[int]:
+    return [_constant(name, value) for value, name in enumerate(names.split())]
+
+
+# csrc/common
+# The keys of epilogue.ACTIVATIONS that the kernels compute, in the order of their numbers.
+ACTIVATIONS = (
+    "none", "relu", "hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "sigmoid", "silu", "tanh", "gelu",
+    "gelu_tanh", "mish", "elu",
+)  # fmt: skip
+_enum("IDENTITY RELU CLAMP HARDSWISH HARDSIGMOID LEAKY_RELU SIGMOID SILU TANH GELU GELU_TANH MISH ELU")
+Activation = _struct("Activation", "i64 kind", "double a b")
+Workspace = _struct("Workspace", "pointer memory", "i64 size needed threads")
+Pack = _struct(
+    "Pack", "pointer packed source", "i64 groups outputs inputs taps group_stride output_stride input_stride",
+    "pointer tap_offsets",
+)  # fmt: skip
+
+# csrc/inference
+ABSOLUTE, ARENA, FIRST_TENSOR = _enum("ABSOLUTE ARENA FIRST_TENSOR")
+AVERAGE, MAXIMUM, LENGTH = _enum("AVERAGE MAXIMUM LENGTH")
+MOST_PIXELS = _constant("MOST_PIXELS", 192)
+MOST_CHUNK_TAPS = _constant("MOST_CHUNK_TAPS", 32)
+MOST_DEPTHWISE_TAPS = _constant("MOST_DEPTHWISE_TAPS", 1024)
+DEPTHWISE_TILES = (10, 8, 7, 5)
+_constant("DEPTHWISE_TILES", sum(1 << tile for tile in DEPTHWISE_TILES))
+MOST_TILES = _constant("MOST_TILES", 96)
+GAP = _constant("GAP", 16)
+
+# fmt: off
+Program = _struct("Program", "i64 images wave threads scratch_offset scratch_size bytes")
+Place = _struct("Place", "i64 base offset image_stride pixel_stride")
+Step = _struct("Step", "pointer kernel", "i64 shared bytes", "Place out in_ second third")
+Extent = _struct("Extent", "i64 depth height width")
+Conv = _struct(
+    "Conv", "Extent in_ out stride out_step", "i64 out_origin", "pointer offsets",
+    "i64 taps first_tap end_tap groups depth outputs", "pointer weights bias zeros",
+    "i64 narrow block parts chunk_taps chunk_depth", "Activation activation",
+)
+Winograd = _struct(
+    "Winograd", "i64 side", "Extent in_ out padding", "i64 kernel_depth groups inputs outputs",
+    "pointer weights bias zeros", "i64 block parts chunk", "Activation activation",
+)
+WinogradWeights = _struct(
+    "WinogradWeights", "pointer transformed packed", "i64 side kernel_depth groups inputs outputs"
+)
+Depthwise = _struct(
+    "Depthwise", "Extent in_ out kernel stride padding dilation", "i64 channels members", "pointer weights bias zeros",
+    "i64 tile", "Activation activation",
+)
+Elementwise = _struct("Elementwise", "i64 pixels channels slopes", "Activation activation")
+Gather = _struct("Gather", "Extent out", "i64 channels channel_step", "pointer offsets", "double fill")
+GroupNorm = _struct("GroupNorm", "i64 pixels channels chunk groups", "double eps", "pointer gain offset")
+Interleave = _struct("Interleave", "i64 pixels channels")
+LayerNorm = _struct("LayerNorm", "i64 pixels channels", "double eps", "pointer gain offset")
+Pool = _struct("Pool", "Extent in_ out", "i64 channels reduction parts", "pointer windows")
+Resize = _struct("Resize", "Extent in_ out", "i64 channels", "pointer blends")
+
+# csrc/training
+MOST_WINDOW_TAPS = _constant("MOST_WINDOW_TAPS", 1024)
+LONGEST_KERNEL = _constant("LONGEST_KERNEL", 64)
+LONGEST_STEP = _constant("LONGEST_STEP", 128)
+
+Axis = _struct("Axis", "i64 input output kernel stride padding dilation")
+Window = _struct("Window", "i64 batch", "Axis depth height width")
+Activate = _struct(
+    "Activate", "i64 rows channels", "Activation activation", "pointer x grad", "i64 grad_stride", "pointer result sums"
+)
+TrainDepthwise = _struct(
+    "TrainDepthwise", "Window window", "i64 channels", "pointer x", "i64 x_stride", "pointer weight bias grad",
+    "i64 grad_stride", "pointer result dweight",
+)
+MaxPool = _struct(
+    "MaxPool", "Window window", "i64 channels backward", "pointer source", "i64 pixel_stride", "pointer winners result"
+)
+Norm = _struct(
+    "Norm", "i64 samples pixels channels group_size frozen", "double eps momentum", "Activation activation",
+    "pointer x", "i64 x_stride", "pointer weight bias slope statistics",
+)
+NormForward = _struct(
+    "NormForward", "Norm norm", "pointer residual", "i64 residual_stride", "pointer running_mean running_var y"
+)
+NormBackward = _struct(
+    "NormBackward", "Norm norm", "pointer grad", "i64 grad_stride", "pointer y dx dz dweight dbias dslope"
+)
+Phases = _struct("Phases", "i64 count", "pointer packs")
+Matrix = _struct("Matrix", "i64 inputs outputs", "pointer starts sources weights")
+Resample = _struct(
+    "Resample", "i64 batch channels", "Matrix depth height width", "pointer x", "i64 pixel_stride", "pointer y"
+)
+Scale = _struct(
+    "Scale", "i64 samples pixels channels", "pointer x", "i64 x_stride", "pointer grad", "i64 grad_stride",
+    "pointer scale dx dscale",
+)
+Tap = _struct("Tap", "i64 depth height width index")
+WeightGradient = _struct(
+    "WeightGradient", "Window window",
+    "i64 groups outputs inputs output_block input_block parts step winograd tap_count", "pointer taps x",
+    "i64 x_stride", "pointer grad", "i64 grad_stride", "pointer dweight",
+)
+# fmt: on
+
+NO_ACTIVATION = Activation()
+
+
+def activation(epilogue: Epilogue) -> Struct:
+    """Return an Epilogue's activation as the kernels take it. PReLU is a leaky ReLU whose slopes they get apart."""
+    name = "leaky_relu" if epilogue.activation == "prelu" else epilogue.activation
+    return Activation(ACTIVATIONS.index(name), *epilogue.parameters)

@@ -1,0 +1,94 @@
+"""Check each tensor before its address reaches the C, and make the tensors that kernels write.
+
+The kernels see only memory. A layer asks ``is_plain`` about each tensor that it is given, and leaves the others to
+torch, which computes with them or explains why it cannot.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from autolayout.core.arguments import PLAIN_TENSORS
+from autolayout.core.layout import channels_last, dense_strides, span_of
+
+_CPU = torch.device("cpu")
+_span_of = functools.lru_cache(maxsize=1024)(span_of)
+# Unlike data_ptr, const_data_ptr (torch 2.12 and newer) leaves a copy-on-write tensor uncopied.
+_const_data_ptr = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+
+
+def is_plain(value: Any) -> bool:
+    """Return whether a value is a float32 tensor on the CPU whose memory holds all its elements, just as they read."""
+    if type(value) not in PLAIN_TENSORS or value.dtype is not torch.float32 or not value.is_cpu or value.is_neg():
+        return False
+    try:
+        span = _span_of(value.shape, value.stride())
+        has_room = value.untyped_storage().nbytes() >= 4 * (value.storage_offset() + span)
+        return has_room and (_const_data_ptr(value) != 0 or not span)
+    except RuntimeError:  # it is sparse, nested, oneDNN's, a batch of gradients, or a wrapper from torch.func
+        return False
+
+
+def is_vector(value: Any, length: int) -> bool:
+    """Return whether a value is None, or a plain tensor of that many floats side by side."""
+    return value is None or (is_plain(value) and value.shape == (length,) and value.is_contiguous())
+
+
+def address(tensor: torch.Tensor | None, writes: bool = False) -> int | None:
+    """Return where a tensor's memory starts, or None for None.
+
+    Only a tensor that ``empty`` or ``empty_image`` has just made may reach the C by another way.
+
+    Raises:
+        RuntimeError: If the tensor is not plain.
+    """
+    if tensor is None:
+        return None
+    if not is_plain(tensor):
+        raise RuntimeError("a native kernel cannot read this tensor: its data is not allocated, or is not float32")
+    return tensor.data_ptr() if writes else _const_data_ptr(tensor)
+
+
+def empty(*shape: int) -> torch.Tensor:
+    """Return a new contiguous tensor."""
+    return torch.empty(shape, dtype=torch.float32, device=_CPU)
+
+
+def empty_image(shape: tuple[int, ...]) -> torch.Tensor:
+    """Return a new channels_last tensor."""
+    return torch.empty_strided(shape, dense_strides(shape, channels_last(len(shape))), dtype=torch.float32, device=_CPU)
+
+
+@functools.lru_cache(maxsize=1024)
+def pixel_stride(shape: tuple[int, ...], strides: tuple[int, ...], channel_axis: int, first_axis: int) -> int | None:
+    """Return the floats from one pixel to the next, or None unless they are evenly spaced with channels side by side.
+
+    Pixels are counted along the other axes, from ``first_axis`` on.
+    """
+    if shape[channel_axis] > 1 and strides[channel_axis] != 1:
+        return None
+    axes = [axis for axis in range(first_axis, len(shape)) if axis != channel_axis and shape[axis] > 1]
+    result = expected = strides[axes[-1]] if axes else shape[channel_axis]
+    for axis in reversed(axes):
+        if strides[axis] != expected:
+            return None
+        expected *= shape[axis]
+    return result
+
+
+def pixels_of(image: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """Return a batch as rows of channels, and their pixel stride. A slice of a channels_last batch is not copied."""
+    stride = pixel_stride(image.shape, image.stride(), 1, 0)
+    if stride is not None and stride >= image.shape[1]:
+        return image, stride
+    return empty_image(image.shape).copy_(image), image.shape[1]
+
+
+def dense_pixels(image: torch.Tensor) -> torch.Tensor:
+    """Return a batch as rows of channels with no gaps between them."""
+    if pixel_stride(image.shape, image.stride(), 1, 0) == image.shape[1]:
+        return image
+    return empty_image(image.shape).copy_(image)
