@@ -117,7 +117,7 @@ def _check_model_files(args: argparse.Namespace) -> None:
         raise InputError(f"{args.plan} holds no plan; give the report of a model, not of a trace")
     if args.tensorboard:
         try:
-            check_writable(os.path.join(args.tensorboard, "trace"))
+            check_writable(os.path.join(args.tensorboard, ".autolayout"))
         except InputError:
             raise InputError(
                 f"cannot write traces into {args.tensorboard}; give --tensorboard another folder"

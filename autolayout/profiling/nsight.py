@@ -11,6 +11,7 @@ import itertools
 import logging
 import math
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ _MICROSECONDS = {
     **dict.fromkeys(("ms", "msec", "milliseconds"), 1e3),
     **dict.fromkeys(("s", "sec", "seconds"), 1e6),
 }
-_TIME_TITLE = re.compile(r"(?:total[\s_-]*)?time(?!s\b)[\s_(\[/-]*(?:in )?(?P<unit>.*?)[\s)\]]*")
+_TIME_TITLE = re.compile(r"(?:total[\s_-]*)?time(?!s\b)[\s_(\[/-]*(?:in )?(?P<unit>.*?)[\s)\]:.*]*")
 _UNIT_ABOVE = re.compile(r"\(((?:micro|milli|)seconds|[um]?s)\)\W*$", re.IGNORECASE | re.MULTILINE)
 _PERCENT = ("time%",)
 _TITLES = {*_NAME, *_COUNT, *_PERCENT, "count", "numcalls", "operation", "range"}  # of any table of nsys
@@ -198,12 +199,16 @@ def _decoded(data: bytes | bytearray) -> str:
 
 @functools.lru_cache(256)
 def _key(title: str) -> str:
-    return re.sub(r"[^\w%]|_", "", title.casefold())
+    return re.sub(r"[^\w%]|_", "", _folded(title))
+
+
+def _folded(title: str) -> str:
+    return unicodedata.normalize("NFKC", title).casefold()
 
 
 def _time_unit(title: str) -> str | None:
     """Return the unit in the title of a column of times, as it is spelled. None for any other title."""
-    match = _TIME_TITLE.fullmatch(title.casefold()) if len(title) <= _MAX_TITLE else None
+    match = _TIME_TITLE.fullmatch(_folded(title)) if len(title) <= _MAX_TITLE else None
     if not match or "%" in match["unit"] or (not match["unit"] and _key(title) == "time"):
         return None
     return match["unit"]

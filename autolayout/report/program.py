@@ -48,8 +48,10 @@ def write_program_report(record: Record, directory: Path, name: str) -> Path:
 
 def program_summary(record: Record, html_path: Path | None) -> str:
     """Return the lines that end a run: the share that ran fast, the time saved, and the report's path if it has one."""
-    found = verdict(schema.complete(_with_header(record)))
-    lines = [f"{found.headline}.", found.detail, html_path and f"Report: {html_path}"]
+    report = schema.complete(_with_header(record))
+    found, counts = verdict(report), report["program"]["convolution_calls"]
+    headline = f"{found.headline} ({_out_of(counts)})" if counts["total"] else found.headline
+    lines = [f"{headline}.", found.detail, html_path and f"Report: {html_path}"]
     return terminal.join(f"autolayout: {line}" for line in lines if line)
 
 
@@ -64,7 +66,7 @@ def verdict(report: Record) -> Statement:
     counts, net = program["convolution_calls"], _net_saving(program)
     if not counts["total"]:
         return Statement("No convolution ran inside a module", "There was nothing to speed up.", "plain")
-    headline = f"{_share(counts)} of the convolution calls ran fast ({_out_of(counts)})"
+    headline = f"{_share(counts)} of the convolution calls ran fast"
     planning = wording.seconds(program["planning_seconds"])
     if not counts["optimized"]:
         reasons = [row.reason for row in kind_rows(report) if row.reason]

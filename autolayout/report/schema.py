@@ -205,7 +205,7 @@ def complete(data: Any) -> Record:
         raise InputError(
             f"the report has format {version}, newer than this release reads ({FORMAT}); upgrade autolayout"
         )
-    if data.get("kind") == "program":
+    if data.get("kind") == "program" or ("program" in data and "before" not in data):
         return _complete_program(data)
     report: Record = _conform(data, _REPORT, "")
     for side in ("before", "after"):

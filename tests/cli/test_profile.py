@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from autolayout.report import Report
+from tests.report import records
 
 ROOT = Path(__file__).parents[2]
 NET = """\
@@ -158,9 +159,9 @@ def test_with_no_arguments_the_detector_runs(command):
 )
 def test_bad_input_gets_one_line_and_keeps_the_previous_report(command, flags, cause):
     Path("net.py").write_text(NET)
-    Path("r.json").write_text("previous")
+    previous = Report(records.traced()).save("r").with_suffix(".json").read_bytes()
     torch.save({"other": torch.ones(1)}, "w.pt")
     result = command("profile", "net.py:build", "--out", ".", "--name", "r", *flags)
     assert (result.code, result.out, result.err.count("\n")) == (1, "", 1)
     assert cause in result.err
-    assert Path("r.json").read_text() == "previous"
+    assert Path("r.json").read_bytes() == previous

@@ -60,6 +60,7 @@ FORMS = {
     "older titles": table(titled("Total Time")),
     "oldest titles": table(titled("Time (ns)")),
     "microseconds": table(titled("Total Time (\N{MICRO SIGN}s)"), scale=1e3),
+    "wide brackets": table(titled("Total Time \uff08ns\uff09")),
     "milliseconds": table(titled("Total Time (ms)"), scale=1e6),
     "thousands commas": table(number=grouped(",", ".")),
     "decimal commas": table(number=grouped("", ","), delimiter=";"),
