@@ -154,18 +154,28 @@ def _structure_gains(new: Record, old: Record, remaining_only: bool) -> Iterator
     def blame(entry: Record) -> Record:
         return {key: entry[key] for key in ("module", "source", "reason", "suggestion")}
 
-    for entry in changes.new_entries(new, old, "untraced"):
-        yield f"is not traced ({entry['type']})", blame(entry)
+    # One line that cannot be traced also costs the modules that call it, and conversions around each of their layers.
+    untraced = changes.new_entries(new, old, "untraced")
+    for entry in untraced:
+        if not any(_is_inside(other, entry) and other["source"] == entry["source"] for other in untraced):
+            yield f"is not traced ({entry['type']})", blame(entry)
     # A barrier and the conversions that it forces have one cause and one cure.
     sites: dict[tuple[str, str, str], list[tuple[str, Record]]] = {}
     for part, noun in (("barriers", "barrier"), ("conversions", "conversion")):
         for entry in changes.new_entries(new, old, part, conversions_may_move=remaining_only):
             site = entry["module"], entry["op"], wording.location(entry["source"])
-            sites.setdefault(site, []).append((noun, entry))
+            if part == "barriers" or site in sites or not any(_is_inside(entry, other) for other in untraced):
+                sites.setdefault(site, []).append((noun, entry))
     for (_, op, _), entries in sites.items():
         counts = Counter(noun for noun, _ in entries)
         what = " and ".join(wording.plural(count, noun) for noun, count in counts.items())
         yield f"gained {what} ({op})", blame(entries[0][1])
+
+
+def _is_inside(entry: Record, parent: Record) -> bool:
+    if not parent["module"]:
+        return bool(entry["module"])
+    return entry["module"].startswith(parent["module"] + ".")
 
 
 def _comparable_parts(result: GateResult, report: Record, baseline: Record, side: str) -> list[str]:

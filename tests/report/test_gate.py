@@ -206,6 +206,13 @@ def test_what_training_and_inference_both_gain_is_listed_once():
     assert messages == ["gained 2 barriers (view)", "is not traced (Suppress) in inference"]
 
 
+def test_an_untraced_line_is_blamed_and_not_what_follows_from_it():
+    data, line = records.optimized(), records.source(7, "assert x.sum() > 0")
+    data["structure"]["untraced"] += [{"module": name, "type": "Block", "source": line} for name in ("", "body")]
+    data["structure"]["conversions"].append({"module": "body.0", "op": "conv2d", "to": "channels_last"})
+    assert [failure.layer for failure in check(data, records.optimized()).failures] == ["body"]
+
+
 def test_the_inference_half_may_not_slow_down_or_lose_its_plan():
     data = records.trained()
     verdict = data["plan"]["modes"]["inference"]
