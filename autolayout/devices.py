@@ -20,7 +20,7 @@ import torch
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _TF32_TOLERANCE, _TF32_UNIT = 1e-2, 1e-3
-_cudnn: Any = torch.backends.cudnn  # its flags are set up at import, unseen by type checkers
+_backends: Any = torch.backends  # its flags are set up at import, unseen by type checkers
 _HEAP_BLOCKS, _HEAP_BLOCK_BYTES = 24, 4 << 20  # address space only: they are never written to
 # How torch's CPU allocator, oneDNN, the C++ runtime and NVIDIA's and AMD's libraries say it in a plain RuntimeError.
 _OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory|bad_alloc|bad allocation|ALLOC(ATION)?_FAILED", re.I)
@@ -39,7 +39,6 @@ class Device:
         launches_kernels: Whether operators queue kernels, which the profiler lists and which finish later.
         may_read_back: Whether a kernel may read a value on the host, for instance to look for NaN. On a GPU that would
             stall the stream and break a graph capture, so kernels there must keep NaN by themselves.
-        launch_us: What one kernel launch costs the host.
         function_us: What a Python autograd Function adds to a training step.
         copy_us: The fixed cost of a layout conversion that has not been timed.
         bytes_per_us: The speed of such a conversion.
@@ -53,7 +52,6 @@ class Device:
     uses_onednn = False
     launches_kernels = False
     may_read_back = False
-    launch_us = 0.0
     function_us = 0.0
     copy_us = 0.0
     bytes_per_us = 1.0
@@ -95,6 +93,13 @@ class Device:
 
     def time_us(self, function: Callable[[], object]) -> float:
         """Call a function once, and return the microseconds until its work is finished."""
+        start = time.perf_counter()
+        function()
+        return (time.perf_counter() - start) * 1e6
+
+    def host_time_us(self, function: Callable[[], object]) -> float:
+        """Call a function once on an idle device, and return the microseconds until it has queued its work."""
+        self.synchronize()
         start = time.perf_counter()
         function()
         return (time.perf_counter() - start) * 1e6
@@ -187,9 +192,8 @@ class Cuda(Device):
     """An NVIDIA GPU, or an AMD one under ROCm. Its cost constants are estimates."""
 
     supported = launches_kernels = True
-    launch_us = 5.0
     function_us = 10.0  # most of the host's time overlaps with kernels that are already queued
-    copy_us = 2 * launch_us
+    copy_us = 10.0  # two launches
     bytes_per_us = 4e5
     batch_bytes = 1 << 30
     autocast_dtype = torch.float16
@@ -232,23 +236,40 @@ class Cuda(Device):
         return [torch.default_generator, torch.cuda.default_generators[index]]
 
     def uses_tf32(self) -> bool:
-        allowed = "tf32" in (_cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision)
+        allowed = "tf32" in (_backends.cudnn.conv.fp32_precision, _backends.cuda.matmul.fp32_precision)
         # Fake CUDA tensors have no hardware to ask.
         return allowed and (not torch.cuda.is_available() or torch.cuda.is_tf32_supported())
 
     @contextlib.contextmanager
     def without_tf32(self) -> Iterator[None]:
+        """Switch off the flags that are on, the most general first, so that one that inherits its value still does.
+
+        Reading one of torch's older flags raises once it disagrees with ``fp32_precision`` (torch 2.11 to 2.14). So
+        those are used while they are readable: the model or another thread may read them too. As after torch's own
+        ``cudnn.flags()``, convolutions that used TF32 by default then have it set explicitly.
+        """
+        cudnn, cpu = _backends.cudnn, _backends.mkldnn
         with contextlib.ExitStack() as stack:
-            # Reading allow_tf32 raises once it disagrees with fp32_precision (torch 2.11 to 2.14). So use the older
-            # flag while it is readable: the model may read it too.
+
+            def switch_off(*backends: Any) -> None:
+                for backend in backends:
+                    if backend.fp32_precision == "tf32":
+                        stack.callback(setattr, backend, "fp32_precision", "tf32")
+                        backend.fp32_precision = "ieee"
+
+            switch_off(_backends, cudnn)
             with contextlib.suppress(RuntimeError):
-                if _cudnn.allow_tf32:
-                    stack.callback(setattr, _cudnn, "allow_tf32", True)
-                    _cudnn.allow_tf32 = False
-            for backend in (_cudnn.conv, torch.backends.cuda.matmul):
-                if backend.fp32_precision == "tf32":
-                    stack.callback(setattr, backend, "fp32_precision", "tf32")
-                    backend.fp32_precision = "ieee"
+                if cudnn.allow_tf32:
+                    stack.callback(setattr, cudnn, "allow_tf32", True)
+                    cudnn.allow_tf32 = False
+            with contextlib.suppress(RuntimeError):
+                if (precision := torch.get_float32_matmul_precision()) != "highest":
+                    on_cpu = cpu.matmul.fp32_precision  # the next call sets this too
+                    inherits = on_cpu == cpu.fp32_precision
+                    stack.callback(setattr, cpu.matmul, "fp32_precision", "none" if inherits else on_cpu)
+                    stack.callback(torch.set_float32_matmul_precision, precision)
+                    torch.set_float32_matmul_precision("highest")
+            switch_off(cudnn.conv, _backends.cuda.matmul)
             yield
 
 

@@ -1,5 +1,8 @@
 import ast
+import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -80,6 +83,60 @@ def test_tf32_is_switched_off_under_the_newer_flags_too():
     finally:
         for backend, precision in zip(backends, before, strict=True):
             backend.fp32_precision = precision
+
+
+_TF32_SETTINGS = """
+import os, torch
+from torch import backends
+from autolayout import devices
+
+def flags():
+    older = [torch.get_float32_matmul_precision, lambda: backends.cuda.matmul.allow_tf32]
+    newer = [backends, backends.cudnn, backends.cuda.matmul, backends.mkldnn.matmul]
+    found = [backend.fp32_precision for backend in newer]
+    for read in older:
+        try:
+            found.append(read())
+        except RuntimeError:
+            found.append("raises")
+    return found
+
+def history(setting, with_block):  # in a process of its own, since torch cannot unset every flag
+    reader, writer = os.pipe()
+    if os.fork():
+        os.close(writer)
+        return os.read(reader, 9999).decode()
+    try:
+        exec(setting)
+        before = flags()
+        if with_block:
+            with devices.of("cuda").without_tf32():
+                assert not devices.of("cuda").uses_tf32(), setting
+                assert flags().count("raises") <= before.count("raises"), setting
+        after = [flags(), backends.cudnn.conv.fp32_precision]
+        backends.fp32_precision = "ieee"
+        os.write(writer, repr([after, flags()]).encode())
+    finally:
+        os._exit(0)
+
+for setting in (
+    "pass",
+    "torch.set_float32_matmul_precision('high')",
+    "torch.set_float32_matmul_precision('medium')",
+    "backends.cuda.matmul.allow_tf32 = True",
+    "backends.fp32_precision = 'tf32'",
+    "backends.cudnn.fp32_precision = 'tf32'",
+    "backends.cuda.matmul.fp32_precision = 'tf32'",
+):
+    got, want = history(setting, True), history(setting, False)
+    assert want and got == want, (setting, got, want)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_without_tf32_keeps_the_flags_readable_and_leaves_inherited_ones_inherited():
+    done = subprocess.run([sys.executable, "-c", _TF32_SETTINGS], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_running_out_of_memory_is_recognised():
