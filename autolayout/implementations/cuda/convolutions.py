@@ -6,10 +6,10 @@ torch adds a cuDNN convolution's bias in a pass of its own, so folding a norm in
 from __future__ import annotations
 
 import dataclasses
-import functools
 import logging
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import fx
@@ -30,6 +30,8 @@ from autolayout.layers.site import Site
 from autolayout.plan.records import INFERENCE
 
 logger = logging.getLogger(__name__)
+_ALIGNMENT = 32  # bytes: torch picks another cuDNN engine for a tensor that is less well aligned
+_cudnn: Any = torch.backends.cudnn  # its flags are set up at import, unseen by type checkers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,14 +143,50 @@ def _fused_call(geometry: Geometry) -> fused.Compute:
     return compute
 
 
-@functools.lru_cache(maxsize=4096)
-def _why_nan_is_wrong(
+class _FusedCall(NamedTuple):
+    """One use of the fused call. ``shapes`` are those of its input, its weight and its result."""
+
+    geometry: Geometry
+    shapes: tuple[tuple[int, ...], ...]
+    adds: bool
+    dtype: torch.dtype
+    device: torch.device
+
+
+class _Probes(threading.local):
+    """What ``_probe`` found, for each call and TF32 setting. Those decide which engine cuDNN picks.
+
+    Under ``cudnn.benchmark`` each thread searches for an engine itself, and keeps it. So there a verdict holds for
+    one thread.
+    """
+
+    shared: ClassVar[dict[tuple[_FusedCall, bool], str | None]] = {}
+
+    def __init__(self) -> None:
+        self.own: dict[tuple[_FusedCall, bool], str | None] = {}
+
+
+_probes = _Probes()
+
+
+def _why_nan_is_wrong(call: _FusedCall) -> str | None:
+    """Return what is wrong with NaN in the engine that this thread would now get, or None.
+
+    Only the first time for each engine does this wait for the device.
+    """
+    key = call, call.dtype is torch.float32 and _cudnn.conv.fp32_precision == "tf32"
+    verdicts = _probes.own if key in _probes.own or _cudnn.benchmark else _probes.shared
+    if key not in verdicts:
+        if devices.of(call.device).is_capturing():
+            return "it cannot be probed while a CUDA graph is being captured"
+        verdicts[key] = _probe(*call)
+    return verdicts[key]
+
+
+def _probe(
     geometry: Geometry, shapes: tuple[tuple[int, ...], ...], adds: bool, dtype: torch.dtype, device: torch.device
 ) -> str | None:
-    """Run the fused call once, and return what is wrong with its handling of NaN, or None.
-
-    That is up to the engine that cuDNN picks for the input's, the weight's and the result's ``shapes``.
-    """
+    """Run the fused call, and return what is wrong with its handling of NaN, or None."""
 
     def filled(shape: tuple[int, ...], value: float) -> torch.Tensor:
         strides = dense_strides(shape, channels_last(len(shape)))
@@ -174,6 +212,13 @@ def _why_nan_is_wrong(
         return f"cuDNN has no fused engine for it ({brief(error)})"
 
 
+def _call_at(site: Site) -> _FusedCall:
+    chain: conv_patterns.FusedConv = site.detail
+    weight: Any = tensor_meta(conv_operands(site.nodes[0])[1])
+    shapes = site.input.shape, weight.shape, site.output.shape
+    return _FusedCall(chain.geometry, shapes, chain.residual is not None, site.output.dtype, site.device)
+
+
 def _check_cudnn(site: Site) -> str | None:
     chain: conv_patterns.FusedConv = site.detail
     if chain.epilogue.activation != "relu" or chain.geometry.transposed or chain.geometry.rank == 1:
@@ -182,24 +227,25 @@ def _check_cudnn(site: Site) -> str | None:
         return "cuDNN's fused call has failed where the residual is the input"
     if reason := fused.needs_cache(site) or toolkit.why_not_these([site.output.dtype]):
         return reason
-    weight: Any = tensor_meta(conv_operands(site.nodes[0])[1])
-    shapes = site.input.shape, weight.shape, site.output.shape
     if 0 in site.input.shape:
         return "the sample is empty"
-    return _why_nan_is_wrong(chain.geometry, shapes, chain.residual is not None, site.output.dtype, site.device)
+    return _why_nan_is_wrong(_call_at(site))
 
 
 def _build_cudnn(site: Site) -> Callable[..., Any]:
     chain: conv_patterns.FusedConv = site.detail
     at_once, in_steps = _fused_call(chain.geometry), convolver(site, chain, chain.geometry)
-    probed, cudnn = site.input.shape, torch.backends.cudnn
+    call = _call_at(site)
 
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
-        # Another size may get an engine that hides NaN, and finding out would stall the stream.
-        allowed = cudnn.enabled and not cudnn.deterministic and not torch.are_deterministic_algorithms_enabled()
-        if not allowed or x.shape != probed:
+        allowed = _cudnn.enabled and not _cudnn.deterministic and not torch.are_deterministic_algorithms_enabled()
+        # Another size gets another engine, which has been neither timed nor probed.
+        if not allowed or x.shape != call.shapes[0] or _why_nan_is_wrong(call):
             return in_steps(x, residual, weight, bias)
-        return at_once(to_channels_last(x), None if residual is None else to_channels_last(residual), weight, bias)
+        operands = to_channels_last(x), None if residual is None else to_channels_last(residual), weight, bias
+        if any(tensor is not None and tensor.data_ptr() % _ALIGNMENT for tensor in operands):
+            return in_steps(*operands)
+        return at_once(*operands)
 
     return fused.kernel(site, with_nhwc_weight, compute)
 

@@ -1,9 +1,12 @@
 """What each CUDA implementation takes in, and how it behaves beyond its sample, on the stand-in GPU."""
 
+import contextlib
 import copy
 import math
 import subprocess
 import sys
+import threading
+from concurrent import futures
 from unittest import mock
 
 import pytest
@@ -186,6 +189,17 @@ def test_cudnn_conv_is_one_call_unless_a_switch_or_the_size_forbids_it():
     assert len(fused_calls(x)) == 3
 
 
+@contextlib.contextmanager
+def engines(fault):
+    """Give the fused calls a fault, and forget what was probed before and meanwhile."""
+    with (
+        mock.patch.dict(standin.EMULATED, {op: fault(standin.EMULATED[op]) for op in FUSED}),
+        mock.patch.object(convolutions._Probes, "shared", {}),
+        mock.patch.object(convolutions, "_probes", convolutions._Probes()),
+    ):
+        yield
+
+
 def hides_nan(emulated):
     return lambda *arguments: emulated(*arguments).nan_to_num(0)
 
@@ -205,13 +219,61 @@ def has_no_engine(emulated):
 @interpreted
 def test_a_faulty_cudnn_engine_is_never_chosen(fault, reason):
     model, x = Net().eval(), image(size=4)
-    convolutions._why_nan_is_wrong.cache_clear()
-    with mock.patch.dict(standin.EMULATED, {op: globals()[fault](standin.EMULATED[op]) for op in FUSED}):
+    with engines(globals()[fault]):
         fast = autolayout.optimize(standin.move(copy.deepcopy(model)), OnGpu(x), budget=300)
         x[1, 0, 0, 0] = math.nan
         assert_right(fast, model, x)
-    convolutions._why_nan_is_wrong.cache_clear()
     assert "cudnn_conv" not in chosen(fast) and all(reason in text for text in reasons(fast, "cudnn_conv"))
+
+
+@contextlib.contextmanager
+def pinned_to_cudnn(hides_nan_if):
+    """Yield a function that runs one fused layer on NaN, checks that NaN comes out, and says if the call was fused."""
+
+    def fault(emulated):
+        return lambda x, *rest: emulated(x, *rest).nan_to_num(0) if hides_nan_if(x) else emulated(x, *rest)
+
+    def is_fused(offset=0):
+        x = torch.full((offset + 2 * 8 * 4 * 4,), math.nan)[offset:].view(2, 4, 4, 8).permute(0, 3, 1, 2)
+        assert call(fast, x)[0].isnan().all()
+        waits = standin.gpu.synchronizations
+        got, names = call(fast, x)
+        assert got.isnan().all() and standin.gpu.synchronizations == waits
+        assert_fast(fast)
+        return "cudnn_convolution_relu" in names
+
+    with engines(fault):
+        sample = image(size=4).contiguous(memory_format=torch.channels_last)
+        fast = on_standin(nn.Sequential(conv(), nn.ReLU()).eval(), sample, pin={nn.Conv2d: "cudnn_conv"})
+        yield is_fused
+
+
+@interpreted
+def test_nan_survives_when_the_tf32_flag_picks_another_engine():
+    with pinned_to_cudnn(lambda x: not torch.backends.cudnn.allow_tf32) as is_fused:
+        assert is_fused()
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            assert not is_fused()
+        assert is_fused()
+
+
+@interpreted
+def test_nan_survives_when_an_unaligned_input_picks_another_engine():
+    with pinned_to_cudnn(lambda x: x.data_ptr() % 32) as is_fused:
+        assert [is_fused(offset) for offset in (0, 4, 8)] == [True, False, True]
+
+
+@interpreted
+def test_nan_survives_when_another_thread_benchmarks_its_own_engine():
+    with (
+        torch.backends.cudnn.flags(enabled=True, benchmark=True),
+        pinned_to_cudnn(lambda x: threading.current_thread().name.startswith("unlucky")) as is_fused,
+    ):
+        assert is_fused()
+        for name in ("lucky", "unlucky"):
+            with futures.ThreadPoolExecutor(1, name) as thread:
+                assert thread.submit(is_fused).result() is (name == "lucky")
+        assert is_fused()
 
 
 @interpreted
