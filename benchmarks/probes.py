@@ -57,7 +57,7 @@ def probes(device: str) -> Iterator[tuple[str, Callable[[], object], object]]:
     half = torch.float16 if on_gpu else torch.float32
     x = torch.randn(4, 32, 16, 16, device=device).contiguous(memory_format=torch.channels_last)
     weight = torch.randn(32, 32, 3, 3, device=device)
-    yield "µs for a small launch, before any profile", lambda: _launch_us(x), devices.of("cuda").launch_us
+    yield "µs for a small launch, before any profile", lambda: _launch_us(x), "about 5"
     yield "NCHW convolutions transpose", lambda: bool(_transposes(device, half, torch.contiguous_format)), True
     yield "transposes of an NHWC convolution", lambda: _transposes(device, half, torch.channels_last), 0
     yield "µs for a small launch, with CUPTI still attached", lambda: _launch_us(x), "a little more"

@@ -15,7 +15,7 @@ from autolayout import devices
 from autolayout.capture.operands import in_channels_last
 from autolayout.capture.program import info, tensor_meta
 from autolayout.core.layout import channels_last
-from autolayout.implementations.cuda import budget as triton_budget
+from autolayout.implementations.cuda import toolkit
 from autolayout.layers.partition import Layer
 from autolayout.measure import priorities
 from autolayout.measure.benchmark import LayerBenchmark, time_together
@@ -75,7 +75,7 @@ def autotune(workload: Workload, jobs: Sequence[Job], budget_s: float | None, pr
     )
     model = workload.copy()
     expose_errors(model)
-    with triton_budget.limited():
+    with toolkit.compile_limit():
         graphs = [_Graph(job, model.get_submodule(job.partition.program.module)) for job in jobs]
         if timed:
             step_us = sum(charge.time_us for job in jobs for charge in (job.charges or {}).values())

@@ -53,15 +53,15 @@ class LayerBenchmark:
         """Try every available candidate, and hold them for ``time_together``."""
         self._rounds = rounds
         for place in range(1, len(self.candidates)):
-            if sum(contender.cache.nbytes() for contender in self._held.values()) > _HELD_WEIGHT_BYTES:
-                self._heat()
+            if sum(built.cache.nbytes() for built in self._held.values()) > _HELD_WEIGHT_BYTES:
+                self._keep_fastest()
             self._try(place)
 
     def ran_out_of_memory(self) -> bool:
         return any(candidate.unavailable == OUT_OF_MEMORY for candidate in self.candidates)
 
     def held_bytes(self) -> int:
-        return self._trial.operands.nbytes() + sum(contender.cache.nbytes() for contender in self._held.values())
+        return self._trial.operands.nbytes() + sum(built.cache.nbytes() for built in self._held.values())
 
     def _try(self, place: int) -> bool:
         if self.candidates[place].unavailable:
@@ -74,13 +74,13 @@ class LayerBenchmark:
                 self._rule_out(other, reason)
             return False
         try:
-            contender = self._held[place] = self._trial.check(self.candidates[place].choice, self._rounds)
+            built = self._held[place] = self._trial.check(self.candidates[place].choice, self._rounds)
         except Rejected as reason:
             self._rule_out(place, reason)
             return False
-        self.candidates[place] = dataclasses.replace(self.candidates[place], choice=contender.choice)
-        if self.converted is None and contender.choice.layout == CHANNELS_LAST:
-            self.converted = contender.value
+        self.candidates[place] = dataclasses.replace(self.candidates[place], choice=built.choice)
+        if self.converted is None and built.choice.layout == CHANNELS_LAST:
+            self.converted = built.value
         return True
 
     def _rule_out(self, place: int, reason: Rejected) -> None:
@@ -95,12 +95,12 @@ class LayerBenchmark:
 
     def comparison(self) -> clock.Comparison:
         """Return the tasks of the held candidates, in the order in which ``note`` takes their timings."""
-        return clock.Comparison([contender.task for contender in self._held.values()], self._rounds)
+        return clock.Comparison([built.task for built in self._held.values()], self._rounds)
 
     def needs_timing(self) -> bool:
         return bool(self._held.keys() - self._timings.keys() - {0})
 
-    def _heat(self) -> None:
+    def _keep_fastest(self) -> None:
         """Time the candidates that are held, and keep only the fastest in each layout."""
         self.time_alone()
         keep = {0}
@@ -126,7 +126,7 @@ class LayerBenchmark:
                     self._drop({place})
 
     def note(self, timings: Sequence[clock.Timing]) -> None:
-        """Take a heat's timings. Earlier ones are rescaled by the fastest candidate in both, as the machine drifts."""
+        """Take new timings. Earlier ones are rescaled by the fastest candidate in both, as the machine drifts."""
         new = dict(zip(self._held, timings, strict=True))
         if both := new.keys() & self._timings.keys():
             link = min(both, key=lambda place: new[place].time_us)

@@ -180,11 +180,18 @@ class CandidateCheck:
         def bare_step(*arguments: Any) -> tuple[Any, Any]:
             return function(*arguments), ()
 
+        def empty_step() -> None:
+            with workload.ambient():
+                pass
+            if workload.training and leaves:
+                torch.autograd.grad(leaves[0], leaves[0], leaves[0].detach())
+
         # The survey switches gradients off once for all tasks, so that entering a context is not timed.
         run = step if workload.training or workload.autocast is not None else bare_step
+        overhead = empty_step if run is step else None
         if self._may_write(choice):
-            return clock.Task(run, lambda: map_values(inputs, _writable))
-        return clock.Task(run, lambda: inputs)
+            return clock.Task(run, lambda: map_values(inputs, _writable), overhead)
+        return clock.Task(run, lambda: inputs, overhead)
 
     def _seeded(self, task: clock.Task) -> Any:
         if any(info(node).random for node in self.layer.nodes):
@@ -209,7 +216,7 @@ class CandidateCheck:
         if is_replacement and outputs and not any(bool(tensor.isfinite().any()) for tensor in outputs):
             raise Rejected("it cannot be checked, because the original gives nothing finite on stand-in inputs")
         self._compare(*map_values(got, _excerpt))
-        return self._contender(choice, function, got[0], cache)
+        return self._built(choice, function, got[0], cache)
 
     def _compare(self, output: Any, gradients: tuple) -> None:
         wanted_output, wanted_gradients = self._want
@@ -225,9 +232,7 @@ class CandidateCheck:
             if not error <= gradient_limit(limit):
                 raise Rejected(f"its gradients differ from the original's (relative error {error:.2g})")
 
-    def _contender(
-        self, choice: Choice, function: Callable[..., Any], output: Any, cache: WeightCache
-    ) -> BuiltCandidate:
+    def _built(self, choice: Choice, function: Callable[..., Any], output: Any, cache: WeightCache) -> BuiltCandidate:
         """Add the conversion that the emitted graph would put after this candidate, so that it is timed too."""
         node, meta = self.layer.output, tensor_meta(self.layer.output)
         lost_layout, timed = False, function

@@ -28,10 +28,18 @@ def now() -> float:
 
 @dataclass(frozen=True)
 class Task:
-    """A function to time. ``prepare`` makes its arguments, off the clock."""
+    """A function to time.
+
+    Attributes:
+        run: The function.
+        prepare: Makes its arguments, off the clock.
+        overhead: Does what ``run`` does only because it runs alone, such as starting a backward pass. On a GPU the
+            host's time for that is not charged, or it would hide the kernels of a small layer.
+    """
 
     run: Callable[..., object]
     prepare: Callable[[], Sequence[Any]] = tuple
+    overhead: Callable[[], object] | None = None
 
     def prepared(self) -> Callable[[], object]:
         return functools.partial(self.run, *self.prepare())
@@ -106,14 +114,14 @@ def compare(tasks: Sequence[Task], device: torch.device, rounds: int = FEWEST_RO
 def compare_all(comparisons: Sequence[Comparison], device: torch.device) -> list[list[Timing]]:
     """Return the timings of several comparisons. On a GPU they share one profiler session, which is slow to start.
 
-    There a task costs its kernels' own time plus their launches, because events around a small operator would measure
-    the gaps between launches. Events are used only where the profiler sees no kernels.
+    There a task costs its kernels' own time, or the host's time to queue them if that is longer: in a model the two
+    overlap. Events would add them up, so they are used only where the profiler sees no kernels.
     """
-    calls = [task.prepared for comparison in comparisons for task in list(comparison.tasks) * comparison.rounds]
-    costs = live.kernel_costs(calls, device) if calls else None
+    tasks = [task for comparison in comparisons for task in list(comparison.tasks) * comparison.rounds]
+    costs = live.kernel_costs([task.prepared for task in tasks], device) if tasks else None
     if costs is None:
         return [_in_turns(comparison, device) for comparison in comparisons]
-    times = [busy_us + launches * devices.of(device).launch_us for busy_us, launches in costs]
+    times = [max(kernels_us, _host_us(task, device)) for task, (kernels_us, _) in zip(tasks, costs, strict=True)]
     results, start = [], 0
     for comparison in comparisons:
         count = len(comparison.tasks)
@@ -121,6 +129,12 @@ def compare_all(comparisons: Sequence[Comparison], device: torch.device) -> list
         results.append([_summary(times[start + index : end : count]) for index in range(count)])
         start = end
     return results
+
+
+def _host_us(task: Task, device: torch.device) -> float:
+    """Return the host's time for a task. It gets a run of its own, because the profiler slows the host."""
+    host_time_us = devices.of(device).host_time_us
+    return host_time_us(task.prepared()) - (host_time_us(task.overhead) if task.overhead else 0.0)
 
 
 def _in_turns(comparison: Comparison, device: torch.device) -> list[Timing]:

@@ -14,6 +14,7 @@ import sys
 import types
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch._prims_common import suggest_memory_format
@@ -25,6 +26,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 aten, CUDA = torch.ops.aten, torch.device("cuda", 0)
 _MARK = "standin kernel "
 _LAUNCH_US, _BYTES_PER_US = 2.0, 100.0
+_HOST_US = 5.0  # to queue one kernel
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "_local_scalar_dense", "set_", "resize_")
 
 
@@ -49,7 +51,9 @@ class State:
     synchronizations: int = 0  # how often the host has waited for the device
     capturing: bool = False
     profiling: bool = False
-    clock_us: float = 0.0
+    clock_us: float = 0.0  # when the device will have finished what is queued
+    host_us: float = 0.0  # the host's own clock
+    slow_launches: dict = field(default_factory=dict)  # the host's microseconds for kernels of these names
     observers: list = field(default_factory=list)  # each is called with every Kernel before it runs, and may raise
 
 
@@ -88,7 +92,8 @@ def launch(kernel):
     """Count a kernel, for the clock, the profiler and the observers. Call it for one that bypasses the dispatcher."""
     for observer in gpu.observers:
         observer(kernel)
-    gpu.clock_us += kernel.time_us
+    gpu.host_us += gpu.slow_launches.get(kernel.name, _HOST_US)
+    gpu.clock_us = max(gpu.clock_us, gpu.host_us) + kernel.time_us
     if gpu.profiling:
         with record_function(f"{_MARK}{kernel.name} {kernel.time_us}"):
             pass
@@ -98,6 +103,7 @@ def _wait(*_):
     if gpu.capturing:
         raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
     gpu.synchronizations += 1
+    gpu.host_us = max(gpu.host_us, gpu.clock_us)
 
 
 def _conv_add_relu(x, weight, z, alpha, bias, stride, padding, dilation, groups):
@@ -277,7 +283,7 @@ class _Event:
         self.at_us = 0.0
 
     def record(self, stream=None):
-        self.at_us = gpu.clock_us
+        self.at_us = max(gpu.clock_us, gpu.host_us)
 
     synchronize = _wait
 
@@ -344,7 +350,7 @@ def _through_host(function):
 @functools.cache
 def install():
     """Give this process the stand-in GPU. Returns the library, which has to stay alive."""
-    from autolayout import private
+    from autolayout import devices, private
     from autolayout.core import arguments
     from autolayout.profiling import session
     from autolayout.weights import write_tracking
@@ -376,6 +382,8 @@ def install():
     torch.backends.cudnn.version = lambda: 0
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
 
+    host_clock = types.SimpleNamespace(perf_counter=lambda: gpu.host_us / 1e6)
+    devices.Cuda.host_time_us = mock.patch.object(devices, "time", host_clock)(devices.Device.host_time_us)
     session.profile, session.supported_activities = _Profiler, lambda: {ProfilerActivity.CUDA}
     for name, module in list(sys.modules.items()):
         if name.startswith("autolayout") and "PLAIN_TENSORS" in vars(module):

@@ -109,7 +109,46 @@ def test_a_timing_leaves_out_its_preparation_and_gets_its_rounds():
     plain = clock.Task(lambda: (runs.append(1), x + 1))
     with_a_copy = clock.Task(lambda copy: copy + 1, lambda: [x.clone()])
     first, second = clock.compare([plain, with_a_copy], standin.CUDA, rounds=7)
-    assert first.time_us == pytest.approx(second.time_us) and len(runs) == 7
+    assert first.time_us == pytest.approx(second.time_us) and len(runs) == 2 * 7  # for the kernels, and for the host
+
+
+@scenario
+def test_a_task_costs_the_longer_of_its_kernels_and_its_launches():
+    x = OnGpu(image())
+    gpu.slow_launches = {"sin": 9000.0, "cos": 4000.0}
+    tasks = [clock.Task(x.exp), clock.Task(x.sin), clock.Task(lambda: (x.cos(), x.sin()), overhead=x.cos)]
+    times = [timing.time_us for timing in clock.compare(tasks, standin.CUDA)]
+    assert times == pytest.approx([standin.Kernel("exp", 2 * x.nbytes).time_us, 9000, 9000])
+
+
+@scenario
+def test_a_kernel_that_is_slow_to_launch_is_priced_and_left_out():
+    def build(site):
+        return lambda x: (standin.launch(standin.Kernel("quick", 0)), OnGpu(x.host.tanh()))[1]
+
+    for launch_us, is_used in (5.0, True), (50_000.0, False):
+        gpu.slow_launches, model = {"quick": launch_us}, Between(nn.Tanh())
+        with registered("quick", nn.Tanh, build):
+            fast, report = optimized(model, budget=AMPLE)
+        (layer,) = [layer for layer in layers_of(fast) if layer["ops"] == ["tanh"]]
+        assert {c["implementation"]: c["time_us"] for c in layer["candidates"]}["quick"] == pytest.approx(launch_us)
+        assert (layer["implementation"] == "quick") is is_used and report.plan["applied"]
+        assert_right(fast, model)
+
+
+@scenario
+def test_torchs_own_operators_are_raced_even_where_another_kernel_wins_alone():
+    def build(site):
+        name = "alone" if site.alone else "in_a_model"
+        return lambda x: (standin.launch(standin.Kernel(name, 0)), OnGpu(x.host.tanh()))[1]
+
+    gpu.slow_launches, model = {"in_a_model": 50_000.0}, Between(nn.Tanh())
+    with registered("misleading", nn.Tanh, build):
+        fast, report = optimized(model, budget=AMPLE)
+    assert "misleading" not in fast.code and report.speedup["vs_original"]["median"] > 1
+    assert {layer["layout"] for layer in convolutions_of(fast)} == {"channels_last"}
+    assert_right(fast, model)
+    assert_fast(fast)
 
 
 @scenario

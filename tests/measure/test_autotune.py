@@ -97,7 +97,7 @@ def test_few_derived_weights_are_alive_at_once_and_all_are_timed(register, monke
         register(f"packed_{number}", nn.PReLU, lambda site, seconds=seconds: build(site, seconds))
     _, found = middle_of(autolayout.optimize(Between(nn.PReLU()).eval(), image(), budget=600))
     assert [found[f"packed_{number}"]["time_us"] for number in range(5)] == [400, 200, 600, 300, 500]
-    assert max(most) == 1  # torch wins each heat, and derives nothing
+    assert max(most) == 1  # torch wins each time, and derives nothing
 
 
 def test_a_negative_unseen_time_leaves_a_positive_one(register, time):

@@ -1,14 +1,20 @@
-"""Decide whether Triton's kernels can run here, and for which types. Triton is imported only when that is asked."""
+"""Decide whether Triton's kernels can run here, for which types, and how long they may take to compile.
+
+Triton is imported only when the first is asked. Compiling is counted apart from the time for measuring.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import logging
 import os
 import shutil
-from collections.abc import Iterable
+import threading
+import time
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch.torch_version import TorchVersion
@@ -23,6 +29,7 @@ ACTIVATIONS = frozenset(
 )
 WIDEST_GROUP = 2048  # channels; one program holds a whole group in its registers
 _OLDEST_TRITON = "3.6"
+COMPILE_LIMIT_S = 60.0
 
 
 @functools.cache
@@ -49,3 +56,55 @@ def why_no_triton() -> str | None:
 def why_not_these(dtypes: Iterable[torch.dtype]) -> str | None:
     """Return the reason to decline a layer that has tensors of these types, or None."""
     return None if set(dtypes) <= set(DTYPES) else "it is for float16, bfloat16 and float32 only"
+
+
+_lock = threading.Lock()
+_spent_s = 0.0  # by all threads: on CUDA a backward pass, which compiles too, runs on autograd's own
+
+
+class _Limit(threading.local):
+    """Applies to one thread, so that a model which another thread is running is never refused its kernels."""
+
+    ceiling_s = float("inf")
+
+
+_limit = _Limit()
+
+
+class CompileBudgetError(RuntimeError):
+    """A kernel would have to be compiled, and the time for that is used up."""
+
+
+def seconds_compiling() -> float:
+    """Return the time that this process has spent compiling."""
+    return _spent_s
+
+
+@contextlib.contextmanager
+def compile_limit() -> Iterator[None]:
+    """Allow this block ``COMPILE_LIMIT_S`` seconds of compiling. Compiled kernels stay usable after that."""
+    before, _limit.ceiling_s = _limit.ceiling_s, _spent_s + COMPILE_LIMIT_S
+    try:
+        yield
+    finally:
+        _limit.ceiling_s = before
+
+
+@contextlib.contextmanager
+def compiling(name: str) -> Iterator[None]:
+    """Count the block's time as spent on compiling the named kernel.
+
+    Raises:
+        CompileBudgetError: If this thread is inside ``compile_limit``, and the time is used up.
+    """
+    global _spent_s
+    if _spent_s >= _limit.ceiling_s:
+        raise CompileBudgetError(f"{name} is not compiled yet, and compiling has used up its {COMPILE_LIMIT_S:g} s")
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        seconds = time.perf_counter() - start
+        logger.debug("compiling %s took %.2f s", name, seconds)
+        with _lock:
+            _spent_s += seconds

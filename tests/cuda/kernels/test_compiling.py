@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-from autolayout.implementations.cuda import budget, toolkit
+from autolayout.implementations.cuda import toolkit
 from autolayout.implementations.patterns.epilogue import Epilogue
 from autolayout.implementations.portable.stem import widened
 from tests.cuda.child import scenario
@@ -177,22 +177,42 @@ def test_a_new_size_compiles_nothing_and_any_stream_is_used(tmp_path):
             assert all(kind.startswith("*") for kind in assumed), compiled.name
             parameters = compiled.src.fn.params
             assert all(parameters[at].is_constexpr or v is None for (at,), v in compiled.src.constants.items())
-        spent, count = budget.seconds_spent(), len(driver.launched)
+        spent, count = toolkit.seconds_compiling(), len(driver.launched)
         driver.stream = 7
         shapes = [(3, 72, 7, 5), (1, 72, 1, 2), (64, 256, 56, 56), (1, 2048, 2000, 2000), (2, 64, 40000, 40000)]
         for shape in shapes:
             run_all(shape, torch.float16)
-        assert budget.seconds_spent() == spent and len(binaries()) == len(KERNELS)
+        assert toolkit.seconds_compiling() == spent and len(binaries()) == len(KERNELS)
         assert [stream for _, stream in driver.launched[count:]] == [7] * count * len(shapes)
+
+
+@scenario
+def test_on_rocm_a_kernel_for_small_tensors_is_not_reused_past_2_gib(tmp_path):
+    from triton.backends.compiler import GPUTarget
+
+    from autolayout.implementations.cuda.kernels.epilogue import conv_epilogue
+
+    launched = []
+    with (
+        gpu(0, tmp_path) as driver,
+        mock.patch.object(torch.version, "hip", "7.0"),
+        mock.patch.object(conv_epilogue, "_options", {"num_warps": 4}),
+    ):
+        driver.get_current_target = lambda: GPUTarget("hip", "gfx942", 64)
+        driver.utils.load_binary = lambda *arguments: (object(), object(), 32, 0, 1024)
+        driver.launcher_cls = lambda source, metadata: lambda *arguments: launched.append(source)
+        for shape in (1, 64, 8, 8), (64, 64, 1024, 1024), (2, 64, 8, 8):
+            run_epilogue(shape, torch.float16)
+    assert [["tt.pointer_range", 32] in source.attrs[(0,)] for source in launched] == [True, False, True]
 
 
 @scenario
 def test_compiling_stops_at_its_budget_but_only_during_trials(tmp_path):
     shape = (2, 64, 4, 4)
-    with gpu(90, tmp_path) as driver, mock.patch.object(budget, "LIMIT_S", 1e-9):
-        with budget.limited():
+    with gpu(90, tmp_path) as driver, mock.patch.object(toolkit, "COMPILE_LIMIT_S", 1e-9):
+        with toolkit.compile_limit():
             run_epilogue(shape, torch.float16)
-            with pytest.raises(budget.CompileBudgetError, match="conv_epilogue is not compiled yet"):
+            with pytest.raises(toolkit.CompileBudgetError, match="conv_epilogue is not compiled yet"):
                 run_epilogue(shape, torch.float16, "none")
             run_epilogue(shape, torch.float16)
         run_epilogue(shape, torch.float16, "none")

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 import triton
+from triton.runtime import driver
 
 from autolayout.core.layout import to_channels_last
-from autolayout.implementations.cuda import budget
+from autolayout.implementations.cuda import toolkit
 
 _ALIGNMENT = 16  # bytes: what a 128-bit load needs
+_MOST_INT32 = 2**31 - 1
 
 
 class Kernel:
@@ -21,7 +23,8 @@ class Kernel:
 
     Triton would also compile for each integer that is 1, a multiple of 16 or beyond 32 bits, and for each pointer's
     alignment. Finding that out takes most of the time of a launch. Here no integer is looked at, and a pointer is
-    either always aligned (see ``dense``) or named in ``unaligned``.
+    either always aligned (see ``dense``) or named in ``unaligned``. On ROCm, Triton also compiles 32-bit offsets for a
+    storage under 2 GiB, so there the sizes of the storages are looked at.
 
     The function takes its pointers first, annotated as ``tl.tensor``. Any of them but the first may be None.
     """
@@ -42,16 +45,28 @@ class Kernel:
     def launch(self, programs: int, *arguments: Any) -> None:
         """Queue ``programs`` programs on the current stream of the first argument's device."""
         device = arguments[0].get_device()
-        types = [None if tensor is None else tensor.dtype for tensor in arguments[: self._pointers]]
-        key = (device, self._constants(arguments), *types)
+        if device == torch.cuda.current_device():
+            return self._launch(device, programs, arguments)
         with torch.cuda.device(device):
-            compiled = self._compiled.get(key)
-            if compiled is None:
-                compiled = self._compiled[key] = self._compile(arguments)
+            return self._launch(device, programs, arguments)
+
+    def _launch(self, device: int, programs: int, arguments: tuple) -> None:
+        tensors = arguments[: self._pointers]
+        key = (device, self._constants(arguments), *[None if tensor is None else tensor.dtype for tensor in tensors])
+        if torch.version.hip:
+            key += tuple(tensor.untyped_storage().size() <= _MOST_INT32 for tensor in tensors if tensor is not None)
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            compiled = self._compiled[key] = self._compile(arguments)
+        if compiled is self.function:
             compiled[programs, 1, 1](*arguments)
+            return
+        # This is compiled[grid](...) without Triton's launch hooks and their metadata, which take most of its time.
+        stream = driver.active.get_current_stream(device)
+        compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
 
     def _compile(self, arguments: tuple) -> Any:
-        with budget.compiling(self.name):
+        with toolkit.compiling(self.name):
             compiled = self._load(arguments, self._options)
             if compiled is None:  # under TRITON_INTERPRET=1
                 return self.function
