@@ -47,8 +47,18 @@ CALL = "_call_impl"  # what Module.__call__ runs, hooks included. It looks the n
 COMPILED_CALL = "_compiled_call_impl"  # what it runs instead after Module.compile()
 REPLICATE = "_replicate_for_data_parallel"  # how DataParallel copies a module
 WRAPPED_CALL = "_wrapped_call"  # what the generated class of a GraphModule runs
+# How nn.Module calls forward and finds attributes: the names of those functions' code.
+MODULE_MACHINERY = ("_wrapped_call_impl", CALL, "inner", "__getattr__")
+
+# Python modules whose code capture knows by name.
+OPERATOR_MODULE = "torch._ops"
+PYTREE_MODULES = ("torch.utils._pytree", "torch.fx._pytree")
+DISABLE_MODULE = "torch._compile"  # its wrapper hides a function, such as checkpoint(), from torch.compile
+MUTATION_GUARD_MODULE = "torch._dynamo.mutation_guard"  # from the first torch.compile on, it wraps Module.__init__
 
 pytree: Any = _find("utils._pytree")
+pytree_node_type = _find("utils._pytree._get_node_type")  # every lookup in the registry of pytrees starts here
+convolution_with_flags = _find("_convolution")
 make_subclass = _find("Tensor._make_subclass")  # as nn.Parameter wraps a tensor
 is_batched: Callable[[torch.Tensor], bool] = _find("_C._functorch.is_legacy_batchedtensor")  # by is_grads_batched
 

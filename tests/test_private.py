@@ -1,6 +1,7 @@
 """torch still has each private name that autolayout uses, and no other module reaches for one."""
 
 import ast
+import importlib
 import re
 from pathlib import Path
 
@@ -30,6 +31,18 @@ def test_modules_have_the_attributes():
         assert hasattr(module, name), name
     assert private.WRAPPED_CALL in vars(type(torch.fx.symbolic_trace(module)))
     assert private.default_arguments(torch.ops.aten.native_dropout.default).keys() == {"input", "p", "train"}
+
+
+def test_the_python_modules_and_functions_that_capture_knows_by_name_exist():
+    for name in (
+        private.OPERATOR_MODULE,
+        private.DISABLE_MODULE,
+        private.MUTATION_GUARD_MODULE,
+        *private.PYTREE_MODULES,
+    ):
+        assert importlib.import_module(name).__name__ == name
+    inner = [getattr(value, "co_name", None) for value in getattr(nn.Module, private.CALL).__code__.co_consts]
+    assert set(private.MODULE_MACHINERY) <= {*vars(nn.Module), *inner}
 
 
 def test_a_checkpoint_is_found_in_the_closures_of_its_hooks():

@@ -25,7 +25,7 @@ def aten_name(function: object) -> str | None:
 
 
 def _convolution(
-    x: torch.Tensor,
+    input: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     stride: list[int],
@@ -35,11 +35,14 @@ def _convolution(
     output_padding: list[int],
     groups: int,
     *backend_flags: bool,
+    **named_backend_flags: bool,
 ) -> torch.Tensor:
     rank = weight.dim() - 2
     if transposed:
-        return getattr(F, f"conv_transpose{rank}d")(x, weight, bias, stride, padding, output_padding, groups, dilation)
-    return getattr(F, f"conv{rank}d")(x, weight, bias, stride, padding, dilation, groups)
+        return getattr(F, f"conv_transpose{rank}d")(
+            input, weight, bias, stride, padding, output_padding, groups, dilation
+        )
+    return getattr(F, f"conv{rank}d")(input, weight, bias, stride, padding, dilation, groups)
 
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *settings: Any) -> torch.Tensor:
@@ -92,6 +95,8 @@ _BINDINGS = {name: _binding(name) for name in _SAME_ARGUMENTS}
 
 def ordinary_form(function: object, args: tuple, kwargs: dict[str, Any]) -> Callable[..., Any] | None:
     """Return a function that does what this call of an aten operator does through torch's usual functions, or None."""
+    if function is torch.convolution or function is private.convolution_with_flags:
+        return _convolution
     name = aten_name(function)
     if name is None or not args or not isinstance(args[0], (torch.Tensor, list, tuple)):
         return None

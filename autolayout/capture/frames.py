@@ -59,7 +59,7 @@ class Frame:
     # What its code loaded, each with the code and line that did so first, and whether that is Python's or torch's.
     reads: dict[Read, tuple[CodeType, int, bool]] = field(default_factory=dict)
     followed: set[str] = field(default_factory=set)  # the digests of the code that ran under observation
-    outside: dict[Any, str] = field(default_factory=dict)  # the classes and flags that its graph relies on, named
+    outside: dict[Any, str] = field(default_factory=dict)  # the classes, flags and Queries that it relies on, named
     entered: int = 0  # the mutation tracker's times
     left: int = 0
     graph_break: GraphBreak | None = None
@@ -79,7 +79,7 @@ class Frame:
                 self.rely_on(value)
 
     def rely_on(self, value: Any) -> None:
-        """Have the snapshot cover a class or a function, although the module may not lead to it."""
+        """Have the snapshot cover a class, a function or a Query, although the module may not lead to it."""
         name = value.__name__
         while value not in self.outside and name in ("self", "Tensor", *self.outside.values()):
             name += "'"

@@ -19,6 +19,7 @@ from autolayout.capture.frames import Frame, GraphBreak, calls_untraced, forget_
 from autolayout.capture.meta_run import nodes_to_run_on_meta, run_on_meta
 from autolayout.capture.operators import CONVOLUTIONS, op_name
 from autolayout.capture.program import Conditions, GuardFailed, Program, SourceLine, TensorMeta
+from autolayout.capture.python.bytecode import why_unsupported
 from autolayout.capture.python.observer import Observer
 from autolayout.capture.python.state import Unguardable, assumed_state
 from autolayout.capture.tracer import Tracer
@@ -239,6 +240,8 @@ def record(
     entry point to call. The outermost Program carries its name, and those of submodules stand for ``forward``.
     """
     forget_sources()
+    if (unsupported := why_unsupported()) is not None:
+        return _failed(make_copy(), method, f"was not traced, because {unsupported}")
     for _ in range(_RETRIES):
         recording = _Recording(make_copy(), device, in_python)
         try:
@@ -256,6 +259,9 @@ def record(
             if frame is None or frame.parent is None:
                 break
             in_python[type(frame.module)] = GraphBreak(reason)
-    model = recording.model
+    return _failed(recording.model, method, reason)
+
+
+def _failed(model: nn.Module, method: str, reason: str) -> Capture:
     untraced = Untraced("", type(model).__name__, _first_line(model, method), reason, "")
     return Capture(untraced=[untraced], failure=f"the model {reason}")

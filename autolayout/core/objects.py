@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 import concurrent.futures
 import contextlib
 import enum
 import functools
+import gc
 import inspect
 import io
+import itertools
 import multiprocessing.process
+import operator
 import os
 import sys
 import threading
@@ -182,9 +186,29 @@ def recipe(value: Any) -> Any:
     """Return what an object tells pickle about how to rebuild it. Raises whatever it raises if it cannot be pickled."""
     if type(value).__module__ != "itertools":
         return value.__reduce_ex__(4)
+    if sys.version_info >= (3, 14):
+        return _itertools_recipe(value)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 and 3.13 announce its removal
         return value.__reduce_ex__(4)
+
+
+def _itertools_recipe(value: Any) -> Any:
+    """Return a recipe for one of the endless iterators, which Python 3.14 no longer pickles.
+
+    A cycle that has gone round starts again from its first item, since nothing shows its position.
+    """
+    kind = type(value)
+    held = [item for item in gc.get_referents(value) if item is not kind]
+    if kind is itertools.count:
+        numbers = repr(value).removeprefix("count(").removesuffix(")")
+        return kind, ast.literal_eval(f"({numbers},)")
+    if kind is itertools.repeat:
+        remaining = operator.length_hint(value, -1)
+        return kind, (held[0],) if remaining < 0 else (held[0], remaining)
+    if kind is itertools.cycle:  # it holds the iterator over the items to come, if any, and then those that it has seen
+        return lambda *parts: itertools.cycle(itertools.chain(*parts)), tuple(held)
+    raise TypeError(f"cannot copy an itertools.{kind.__name__}")
 
 
 def restarted(generator: Any, copy: Callable[[Any], Any]) -> Iterator[Any]:

@@ -62,6 +62,8 @@ class Inspector:
             return ObjectInfo("sys.modules", problem="the table of all Python modules")
         if issubclass(kind, torch.Tensor):
             return self._tensor(value)
+        if kind is purity.Query:
+            return ObjectInfo(str(self.fast_check.probe(lambda: [value.function(*value.classes)])[0]))
         if private.is_custom_operator(value):
             return ObjectInfo(str(value))
         if purity.is_pure_numpy(value):
@@ -69,7 +71,7 @@ class Inspector:
         _, compiled, slots = self._layout(kind)
         owner = base_class(value) if issubclass(kind, nn.Module) else kind
         info = ObjectInfo(f"a {class_name(owner)}")
-        rule = next((RULES[base] for base in compiled.__mro__ if base in RULES), None)
+        rule = next((RULES[base] for base in kind.__mro__ if base in RULES), None)
         if rule is not None:
             rule(value, info, self.reads, self.fast_check)
         elif compiled is not object and compiled not in STATELESS:
@@ -102,12 +104,14 @@ class Inspector:
         if not kind.__dictoffset__:
             return
         state = object.__getattribute__(value, "__dict__")
+        if type(kind.__getattribute__) is types.WrapperDescriptorType:  # the whole dict can be replaced
+            self.fast_check.attribute(value, "__dict__")
+        elif not issubclass(kind, types.ModuleType):
+            self.fast_check.probe(lambda: [object.__getattribute__(value, "__dict__")])
         if issubclass(kind, nn.Module) and "_modules" in state:
             self._module(value, state, info)
             return
         self.fast_check.table(state, None if info.whole else self.reads.names)
-        if kind.__getattribute__ is object.__getattribute__:
-            self.fast_check.attribute(value, "__dict__")
         info.named |= dict.items(state)
 
     def _module(self, module: nn.Module, state: dict[str, Any], info: ObjectInfo) -> None:

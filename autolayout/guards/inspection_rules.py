@@ -1,4 +1,4 @@
-"""How to look inside an instance of each compiled class whose state is known, or of a subclass of one.
+"""How to look inside an instance of each class whose state is kept in a special way, or of a subclass of one.
 
 An object of any other compiled class, such as an iterator, a lock or a file, cannot be watched, and code that reaches
 it stays in Python.
@@ -11,6 +11,7 @@ import contextvars
 import functools
 import gc
 import hashlib
+import logging
 import operator
 import threading
 import types
@@ -21,8 +22,8 @@ from typing import Any
 
 import numpy as np
 
-from autolayout.core.modules import is_generated, is_installed, is_library
-from autolayout.core.objects import MISSING, is_python_class
+from autolayout.core.modules import is_generated, is_library
+from autolayout.core.objects import MISSING, is_python_class, is_service
 from autolayout.guards import purity
 from autolayout.guards.fast_check import FastCheck
 from autolayout.guards.object_info import ObjectInfo, atom_text, class_name, is_special, namespace_of
@@ -95,11 +96,50 @@ def _partial(partial: functools.partial, info: ObjectInfo, reads: Reads, fast_ch
         info.problem = f"a partial of {partial.func.__name__}"
 
 
+def _cache_of(function: Any) -> tuple[dict, list[tuple[Any, Any]]] | None:
+    """Return the dict behind an ``lru_cache``, and its keys and results. Only the garbage collector is shown them."""
+    held = [item for item in gc.get_referents(function) if item is not vars(function) and item is not type(function)]
+    cache = next(item for item in reversed(held) if type(item) is dict)
+    entries = list(cache.items())
+    if not entries or function.cache_info().maxsize is None:
+        return cache, entries
+    # The dict holds links. The function lists the key and the result of each, and maybe its class.
+    linked = [item for item in held if item is not type(entries[0][1])][: 2 * len(entries)]
+    if set(map(id, linked[::2])) != {id(key) for key, _ in entries}:
+        return None
+    return cache, list(zip(linked[::2], linked[1::2], strict=True))
+
+
+def _argument_text(value: Any) -> str | None:
+    """Return a text for an argument that a model and its copies have in common, and None for any other."""
+    if type(value) in (object, types.FunctionType) or is_service(type(value)):
+        return f"<{type(value).__name__} at {id(value):#x}>"
+    return atom_text(value)
+
+
 def _cached_function(function: Any, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
-    # A hit runs no code, so nothing shows what the result came from. Installed packages cache constants.
-    wrapped = info.parts[".__wrapped__"] = function.__wrapped__
-    if not (type(wrapped) is types.FunctionType and is_installed(wrapped)):
-        info.problem = "a function with a cache"
+    # A hit runs no code, so nothing shows which entry it took. All the entries that there are now have to stay.
+    info.parts[".__wrapped__"] = function.__wrapped__
+    info.grows = info.selective = True
+    found = _cache_of(function)
+    if found is None or len(found[1]) > MAX_ITEMS:
+        info.problem = f"a function with a cache of more than {MAX_ITEMS} results"
+        return
+    fast_check.table(found[0])
+    for key, result in found[1]:
+        arguments = [_argument_text(item) for item in (key if type(key) is tuple else [key])]
+        if None in arguments:
+            info.problem = "a function with a cache that is keyed by objects"
+            return
+        info.parts[f"({', '.join(filter(None, arguments))})"] = result
+
+
+def _logger(logger: logging.Logger, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
+    levels = sorted(map(int, reads.log_levels))
+    if levels:
+        info.selective = True
+        answers = fast_check.probe(lambda: [logging.Logger.isEnabledFor(logger, level) for level in levels])
+        info.parts |= {f".isEnabledFor({level})": answer for level, answer in zip(levels, answers, strict=True)}
 
 
 def _dict(table: dict, info: ObjectInfo, reads: Reads, fast_check: FastCheck) -> None:
@@ -206,6 +246,7 @@ def _labelled(text: Callable[[Any], str]) -> _Rule:
 
 STATELESS = (types.SimpleNamespace, type(vars(namedtuple("Pair", "first"))["first"]))
 RULES: dict[type, _Rule] = {
+    logging.Logger: _logger,
     type: _class,
     types.FunctionType: _function,
     types.BuiltinFunctionType: _builtin,

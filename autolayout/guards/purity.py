@@ -8,9 +8,11 @@ from __future__ import annotations
 import array
 import collections
 import contextvars
+import functools
 import re
 import types
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -45,9 +47,23 @@ _IMPURE_METHODS = frozenset({"tofile", "dump", "__dir__"})
 _PURE_CONSTRUCTORS = names(
     "builtins collections itertools functools operator types typing weakref re array decimal _contextvars numpy torch"
 )
-_FLAG = re.compile(r"_?(cuda_|dispatch_)?(is|get|has)[_A-Z]")
+_FLAG = re.compile(r"_?(cuda_|xpu_|dispatch_)?(is|get|has)[_A-Z]")
+_DEVICE_FLAG = re.compile(r"_(cuda|xpu)_is[A-Z]")  # these raise where there is no such device
 
 GRAD_MODE = frozenset({"is_grad_enabled", "_set_grad_enabled"})
+
+
+@dataclass(frozen=True)
+class Query:
+    """A question about classes that code asked of a registry, and that a guard asks again."""
+
+    name: str
+    function: Callable[..., bool]
+    classes: tuple[type, ...]
+
+    @property
+    def __name__(self) -> str:
+        return f"{self.name}({', '.join(kind.__name__ for kind in self.classes)})"
 
 
 def name_of(function: Any) -> str:
@@ -122,6 +138,13 @@ def _autocast_dtypes() -> list[Any]:
     return list(map(torch.get_autocast_dtype, devices.TYPES))
 
 
+def _answer_or_error(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except RuntimeError as error:
+        return f"raises {type(error).__name__}"
+
+
 def flag_reader(function: Any) -> Callable[[], list[Any]] | None:
     """Return how to repeat a read of one of torch's process-wide or per-thread flags, or None if it is no such read."""
     name = function.__name__
@@ -131,6 +154,8 @@ def flag_reader(function: Any) -> Callable[[], list[Any]] | None:
         return None
     if "autocast" in name and "cache" not in name:  # these take a device type
         return _autocast_dtypes if "dtype" in name else _autocast_enabled
+    if _DEVICE_FLAG.match(name):
+        function = functools.partial(_answer_or_error, function)
     try:
         value = function()
     except (TypeError, RuntimeError):  # it needs arguments, or a device that is not there

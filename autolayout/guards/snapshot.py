@@ -7,14 +7,17 @@ identities, so one that was taken of a throwaway copy applies to the model itsel
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from autolayout.core.modules import is_library
 from autolayout.guards.inspection import ORDER, Inspector
 from autolayout.guards.object_info import ObjectInfo, atom_text
-from autolayout.guards.sources import COMPARES_IDENTITY, Reads
+from autolayout.guards.sources import BY_KEY, COMPARES_IDENTITY, Reads
 
 _LONGEST_VALUE = 60  # characters, in a message
+_CLASS_AS_KEY = re.compile(r"""\["<class '([\w.<>]+)\.(\w+)'>"\]""")  # the step to the item under str(a class)
 
 
 class Node(NamedTuple):
@@ -27,7 +30,7 @@ class Node(NamedTuple):
 
 
 def _joined(path: str, step: str) -> str:
-    return path + step if step[0] in ".[(" else step.rstrip("'")
+    return path + step if step[0] in ".[(" else step.rstrip("'").removesuffix(BY_KEY)
 
 
 class Walk:
@@ -90,6 +93,17 @@ def _shown(nodes: list[Node], edge: int | str | None) -> str:
     return edge if isinstance(edge, str) else nodes[edge].label
 
 
+def _is_for_another_class(step: str, nodes: list[Node]) -> bool:
+    """Return whether a dict's key is the text of a class that the code cannot reach, and so could not have looked up.
+
+    transformers adds such a key to a registry for each kind of model that a program builds.
+    """
+    found = _CLASS_AS_KEY.fullmatch(step)
+    if found is None or is_library(found[1]):
+        return False
+    return all(node.label != f"the class {found[2]}" for node in nodes)
+
+
 def compare(then: list[Node], now: list[Node], reads: Reads) -> Difference:
     """Walk two snapshots side by side, and return where code with these Reads could tell them apart.
 
@@ -97,9 +111,9 @@ def compare(then: list[Node], now: list[Node], reads: Reads) -> Difference:
     classes must also be shared in the same way, and so must everything if the code compares identities.
     """
     strict, restrided = COMPARES_IDENTITY in reads.features, False
-    pairs, seen = [(0, 0, "")], {(0, 0)}
+    pairs, seen = [(0, 0, False, "")], {(0, 0, False)}
     partners: tuple[dict[int, tuple[int, str]], dict[int, tuple[int, str]]] = {}, {}
-    for old_index, new_index, path in pairs:  # the list grows meanwhile
+    for old_index, new_index, by_key, path in pairs:  # the list grows meanwhile
         old, new = then[old_index], now[new_index]
         if old.label != new.label:
             return _changed(path, old.label, new.label)
@@ -113,13 +127,14 @@ def compare(then: list[Node], now: list[Node], reads: Reads) -> Difference:
         for step in old.edges if old.grows else old.edges | new.edges:
             before, after = old.edges.get(step), new.edges.get(step)
             if isinstance(before, int) and isinstance(after, int):
-                if (before, after) not in seen:
-                    seen.add((before, after))
-                    pairs.append((before, after, _joined(path, step)))
+                pair = before, after, step.endswith(BY_KEY)
+                if pair not in seen:
+                    seen.add(pair)
+                    pairs.append((*pair, _joined(path, step)))
             elif before != after and step == ORDER and before and after:
                 restrided = True
-            elif before != after:
+            elif before != after and not (by_key and _is_for_another_class(step, then)):
                 return _changed(_joined(path, step), _shown(then, before), _shown(now, after))
-        if not old.grows and list(old.edges) != list(new.edges):
+        if not (old.grows or by_key) and list(old.edges) != list(new.edges):
             return _changed(f"the order of {path}", " ".join(old.edges), " ".join(new.edges))
     return Difference(None, restrided)

@@ -26,6 +26,7 @@ GLOBAL, CELL, IMPORT, ATTRIBUTE, ITEM = "global", "cell", "import", "attribute",
 # The kinds of Read, beside ATTRIBUTE.
 CODE = "code"  # a function ran, and maybe loaded a source
 ENVIRONMENT = "environment"  # an environment variable was looked up
+LOG_LEVEL = "log level"  # a logger was asked whether it is enabled for this level
 WHOLE = "whole"  # every attribute of a class's instances was read, as vars() does
 FEATURE = "feature"  # one of those below
 
@@ -57,6 +58,7 @@ class Reads:
     names: set[str] = field(default_factory=set)
     sources: dict[str, set[Source]] = field(default_factory=dict)  # by the digest of each code object that ran
     environment: set[str] = field(default_factory=set)
+    log_levels: set[str] = field(default_factory=set)
     whole: set[str] = field(default_factory=set)
     features: set[str] = field(default_factory=set)
 
@@ -66,6 +68,8 @@ class Reads:
             sources = self.sources.setdefault(read.key, set())
             if read.source:
                 sources.add(read.source)
+        elif read.kind == LOG_LEVEL:
+            self.log_levels.add(read.key)
         else:
             sets = {ATTRIBUTE: self.names, ENVIRONMENT: self.environment, WHOLE: self.whole, FEATURE: self.features}
             sets[read.kind].add(read.key)
@@ -98,6 +102,7 @@ def digests_within(code: CodeType) -> tuple[str, ...]:
 
 
 NOT_STATE: Any = object()
+BY_KEY = ".get()"  # ends the step to a dict in which the code only looks keys up
 
 
 def _entry(table: dict, key: Any, fast_check: FastCheck) -> Any:
@@ -143,6 +148,8 @@ def resolve(function: FunctionType, source: Source, fast_check: FastCheck) -> tu
         elif later != ATTRIBUTE and type(value) is dict:
             value, text = _entry(value, key, fast_check), f"{text}[{key!r}]"
         else:
+            if (later, key) == (ATTRIBUTE, "get") and issubclass(type(value), dict):
+                text += BY_KEY
             break
     words = {GLOBAL: "the global", CELL: "the closure variable", IMPORT: "the import"}
     return f"{words[step]} {text}", value

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import autolayout
-from tests.capture.support import assert_one_graph, captured
+from tests.capture.support import Middle, assert_one_graph, captured, sample
 from tests.support import assert_close, assert_fast, assert_same, forced, operators, optimized_pair
 
 
@@ -61,6 +61,15 @@ def test_pretrained_checkpoints(kind, name):
             fast(x)
         assert seen.optimized >= 37
     assert autolayout.fallbacks(fast) == {}
+
+
+@torch.no_grad()
+def test_the_queries_of_transformers_are_guards():
+    utils = pytest.importorskip("transformers.utils.import_utils")
+    model, x = Middle(lambda h: -h if utils.is_tracing(h) else h).eval(), sample()
+    fast, capture = captured(model, x)
+    assert_close(fast(x), model(x))
+    assert_one_graph(fast, capture)
 
 
 def whisper_encoder():

@@ -117,6 +117,43 @@ WATCHED = {
     "name of a class": ("class C: pass", "len(C.__name__)", "C.__name__ = 'abc'"),
     "name of a function": ("def f(): pass", "len(f.__name__)", "f.__name__ = 'abc'"),
     "docstring": ("def f(): '1'", "int(f.__doc__)", "f.__doc__ = '3'"),
+    "dict of a module replaced": ("self.a.gain = 1", "self.a.gain", "self.a.__dict__ = vars(self.a) | {'gain': 3}"),
+    "dict of a dict replaced": ("class C(dict): pass\nc = C(); c.g = 1", "c.g", "c.__dict__ = {'g': 3}"),
+    "cache": ("G = 1; f = functools.cache(lambda: G)", "f()", "G = 3; f.cache_clear()"),
+    "cache filled again": (
+        "G = 1; f = functools.lru_cache(lambda a, b: G); f(0, 0)",
+        "f(1, b='b')",
+        "G = 3; f.cache_clear(); f(0, 0); f(1, b='b')",
+    ),
+    "entry pushed out of a cache": ("G = 1; f = functools.lru_cache(1)(lambda a: G)", "f(0)", "G = 3; f(1)"),
+    "result in a cache": ("f = functools.lru_cache(lambda: {'gain': 1})", "f()['gain']", "f()['gain'] = 3"),
+    "abstract class": (
+        "import abc\nclass A(abc.ABC): pass",
+        "3 if isinstance(self.a, A) else 1",
+        "A.register(nn.Conv2d)",
+    ),
+    "abstract class, by class": (
+        "import abc\nclass A(abc.ABC): pass",
+        "3 if issubclass(Box, A) else 1",
+        "A.register(Box)",
+    ),
+    "abstract class, through typing": (
+        "import typing; c = Box()",
+        "3 if isinstance(c, typing.Sequence) else 1",
+        "collections.abc.Sequence.register(Box)",
+    ),
+    "pytree": (
+        "from torch.utils import _pytree as trees; c = Box()",
+        "len(trees.tree_leaves(c))",
+        "trees.register_pytree_node(Box, lambda c: ([1, 2, 3], None), lambda *_: Box())",
+    ),
+    "registry of classes": ("D = {}; self.c = Box()", "D.get(str(type(self.c)), 1)", "D[str(Box)] = 3"),
+    "size of a registry": ("D = {0: 0}", "D.get(0) + len(D)", "D[str(queue.Queue)] = D[\"<class 'a.B'>\"] = 0"),
+    "log level": (
+        "L = logging.getLogger('script.level'); L.setLevel(20)",
+        "3 if L.isEnabledFor(10) else 1",
+        "L.setLevel(10)",
+    ),
     "in a long function": (
         "G = 1\ndef f():\n if not f: " + "; ".join(f"v{n}" for n in range(300)) + "\n return G",
         "f()",
@@ -126,7 +163,11 @@ WATCHED = {
 # No guard could cover these, so the module stays in Python.
 UNWATCHED = {
     "iterator": ("I = itertools.repeat(1)", "next(I)", "I = itertools.repeat(3)"),
-    "cache": ("G = 1; f = functools.cache(lambda: G)", "f()", "G = 3; f.cache_clear()"),
+    "cache keyed by an object": (
+        "self.g = 1; f = functools.cache(lambda m: m.g)",
+        "f(self)",
+        "self.g = 3; f.cache_clear()",
+    ),
     "globals()": ("G = 1", "globals()['G']", "G = 3"),
     "eval": ("G = 1", "eval('G')", "G = 3"),
     "frame": ("G = 1", "sys._getframe().f_globals['G']", "G = 3"),
@@ -143,7 +184,7 @@ UNWATCHED = {
     "huge list": ("L = [1] * 5000", "L[-1]", "L[-1] = 3"),
     "global tensor": ("T = torch.ones(())", "T", "T = T * 3"),
     "numpy setting": ("", "3 if np.geterr()['under'] == 'warn' else 1", "np.seterr(under='warn')"),
-    "log level": ("L = logging.Logger('a', 1)", "L.getEffectiveLevel()", "L.setLevel(3)"),
+    "effective log level": ("L = logging.Logger('a', 1)", "L.getEffectiveLevel()", "L.setLevel(3)"),
 }
 
 
@@ -179,6 +220,79 @@ def test_state_that_was_not_read_may_change(monkeypatch):
         scope["STATE"]["step"] = scope["step"] = fast.step = fast.a.note = scope["Model"].other = step
         fast(x)
     assert_one_graph(fast, capture)
+
+
+@torch.no_grad()
+def test_registries_and_caches_may_gain_what_the_code_did_not_ask_for(monkeypatch):
+    source = """
+        TABLE, gain = {}, functools.lru_cache(lambda name: 1)
+        class Model(Base):
+            def middle(self, h):
+                return h * TABLE.get(str(type(self)), 1) * gain("a") * (1 + isinstance(h, collections.abc.Mapping))
+    """
+    scope, x = script(monkeypatch, source), sample()
+    fast, capture = captured(scope["Model"]().eval(), x)
+    other = type("Other", (), {"__module__": "script"})
+    scope["TABLE"][str(other)] = scope["gain"]("b")
+    scope["collections"].abc.Mapping.register(other)
+    fast(x)
+    assert_one_graph(fast, capture)
+
+
+LOG_CALLS = ["L.debug('ran %s', h.shape)", "L.log(10, 'ran')", "A.debug('ran')", "self.log.debug('ran')"]
+
+
+@pytest.mark.parametrize("call", LOG_CALLS)
+@pytest.mark.parametrize(
+    ("silence", "enable"),
+    [
+        ("P.setLevel(30)", "P.setLevel(10)"),
+        ("P.setLevel(30)", "L.setLevel(10)"),
+        ("P.setLevel(30)", "L = self.log = A.logger = logging.getLogger('script.p.other'); L.setLevel(10)"),
+        ("L.disabled = True", "L.disabled = False"),
+        ("logging.disable(10)", "logging.disable(0)"),
+    ],
+)
+@torch.no_grad()
+def test_a_message_that_is_not_logged_is_a_guard(call, silence, enable, monkeypatch, caplog):
+    source = f"""
+        P, L = logging.getLogger("script.p"), logging.getLogger("script.p.l")
+        A = logging.LoggerAdapter(L, None)
+        P.setLevel(10), L.setLevel(0)
+        {silence}
+        class Model(Base):
+            def middle(self, h):
+                {call}
+                return h
+        self = Model().eval()
+        self.log = L
+    """
+    scope = script(monkeypatch, source)
+    try:
+        scope["self"], capture = captured(scope["self"], sample())
+        scope["self"](sample(3))
+        assert_one_graph(scope["self"], capture)
+    finally:
+        exec(enable, scope)
+    scope["self"](sample())
+    assert len([record for record in caplog.records if record.name.startswith("script.p")]) == 1
+
+
+@torch.no_grad()
+def test_a_query_that_raises_without_its_device_is_a_guard():
+    def middle(h):
+        try:
+            capturing = torch.cuda.is_current_stream_capturing() or torch.xpu.is_current_stream_capturing()
+        except Exception:
+            capturing = False
+        return h * (3 if capturing else 1)
+
+    model, x = Middle(middle).eval(), sample()
+    fast, capture = captured(model, x)
+    torch.testing.assert_close(fast(x), model(x))
+    assert_one_graph(fast, capture)
+    with mock.patch("torch.cuda.graphs._cuda_isCurrentStreamCapturing", lambda: True):
+        torch.testing.assert_close(fast(x), around(fast, x, lambda h: h * 3))
 
 
 @torch.no_grad()

@@ -7,79 +7,40 @@ code, and blocks the module unless that code is known to be pure or turns up at 
 from __future__ import annotations
 
 import contextlib
-import importlib
 import inspect
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
+from autolayout import private
 from autolayout.capture.functions import FunctionCall, is_apply
-from autolayout.capture.operators import names
+from autolayout.capture.python import library_code
 from autolayout.capture.python.bytecode import EVERYTHING, Load, caught_offsets, loads
+from autolayout.capture.python.hooks import Hooks
 from autolayout.capture.python.stand_ins import StandIns
 from autolayout.capture.tracer import Tracer
 from autolayout.core.modules import base_class, is_library, is_ours
 from autolayout.guards import purity
 from autolayout.guards.object_info import class_name
-from autolayout.guards.sources import ASKS_TENSORS, ATTRIBUTE, CODE, ENVIRONMENT, FEATURE, WHOLE, Read, digest
-
-# These modules, and the library code that they call, have no effect and read nothing that a program changes. Those of
-# autocast change its state, which the tracer checks for itself.
-_TRUSTED = names(
-    "abc copyreg typing re importlib._bootstrap numpy._core numpy.core numpy.lib._function_base_impl torch.overrides "
-    "torch._ops torch.autograd.function torch.utils._pytree torch.fx._pytree torch.amp torch.cpu.amp torch.cuda.amp"
+from autolayout.guards.sources import (
+    ASKS_TENSORS,
+    ATTRIBUTE,
+    CODE,
+    ENVIRONMENT,
+    FEATURE,
+    LOG_LEVEL,
+    WHOLE,
+    Read,
+    digest,
 )
-# What these do would be found anyway. They are named to give a better reason, and to save following them.
-_REFUSED = {
-    "logging": ("logs a message", "Log outside forward."),
-    "warnings": ("issues or filters a warning", "Warn outside forward."),
-    "random": ("draws from, or seeds, a random generator in Python", "Draw with torch.rand instead."),
-    "numpy.random": ("draws from NumPy's random generator", "Draw with torch.rand instead."),
-    **dict.fromkeys(("numpy._core.memmap", "numpy.core.memmap"), ("maps a file", "Load it outside forward.")),
-    "torch.utils.checkpoint": ("uses activation checkpointing", ""),
-    "torch._compile": ("uses activation checkpointing, or another function that torch.compile leaves out", ""),
-}
-_ENVIRONMENT_LOOKUP = type(os.environ).__getitem__.__code__
-_UNSEEN = {
-    importlib.import_module.__code__: "imports a module by a computed name",
-    **{
-        function.__code__: "reads or changes NumPy's settings"
-        for function in (np.geterr, np.seterr, np.get_printoptions, np.set_printoptions)
-    },
-    contextlib.suppress.__exit__.__code__: "suppresses exceptions",
-    **{
-        getattr(type(os.environ), name).__code__: "lists or changes the environment variables"
-        for name in ("__iter__", "__len__", "__setitem__", "__delitem__", "__repr__")
-    },
-}
-# How nn.Module calls forward and finds attributes. A snapshot covers the tables that these read.
-_MODULE_MACHINERY = ("_wrapped_call_impl", "_call_impl", "inner", "__getattr__")
-_MODULE_WRITERS = ("__init__", "__setattr__", "__delattr__")
-_DYNAMO_INIT = "torch._dynamo.mutation_guard"  # from the first torch.compile on, it wraps Module.__init__
-# These run whenever an object dies, as the tracer's own do for each tensor.
-_WEAK_CALLBACKS = {("torch.utils.weak", "remove"), ("weakref", "remove"), ("_weakrefset", "_remove")}
-_SIGNATURES = {inspect.signature.__code__} | {
-    member.fget.__code__
-    for kind in (inspect.Signature, inspect.Parameter)
-    for member in vars(kind).values()
-    if isinstance(member, property) and member.fget is not None
-}
+
 _FIELD_ATTRIBUTE = re.compile(r"\.(\w+)")  # as in "{config.size}"
 _SUGGESTIONS = {"print": "Remove the output from forward.", "warnings.warn": "Warn outside forward."}
-
-
-def _package_in(home: str, packages: Any) -> str | None:
-    """Return the innermost of these packages that a Python module lies in."""
-    while home and home not in packages:
-        home = home.rpartition(".")[0]
-    return home or None
 
 
 class Observer:
@@ -89,6 +50,7 @@ class Observer:
         self.tracer, self.mutations = tracer, tracer.mutations
         self.stand_ins = StandIns(tracer, self._on_name, self._on_whole)
         self.error: Exception | None = None  # our own, kept from the model's code, which might catch it
+        self._hooks = Hooks()
         self._unfollowed: set[FrameType] = set()  # the running frames of trusted and refused code
         self._functions: list[FunctionCall] = []
         self._awaited: list[tuple[FrameType, int]] = []  # calls of torch functions that the tracer has yet to see
@@ -96,29 +58,18 @@ class Observer:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Observe the calling thread, and then give it back its debugger, coverage tool or profiler."""
-        profiler: Any = sys.getprofile()
-        debugger, hook = sys.gettrace(), self._on_call
+        """Observe the calling thread."""
+        hook = self.tracer.hook = self._on_call
         try:
-            sys._getframe().f_trace_opcodes = True  # 3.12 sends no such events unless some frame asked beforehand
-            self.tracer.hook = hook
-            sys.setprofile(self._on_compiled_call)
-            sys.settrace(hook)
-            yield
+            with self._hooks.installed(hook, self._on_compiled_call):
+                yield
         finally:
-            sys.settrace(None)
-            sys.setprofile(None)
             self.tracer.hook = self._last = None
             self._unfollowed.clear()
             self._awaited.clear()
             self.stand_ins.lift()
             while self._functions:
                 self._functions.pop().restore()
-            sys.settrace(debugger)
-            if callable(profiler):
-                sys.setprofile(profiler)
-            elif profiler is not None:  # cProfile installs an object that only its own enable() can put back
-                profiler.enable()
         if self.error is not None:
             raise self.error
 
@@ -157,7 +108,7 @@ class Observer:
             self.error = self.error or error
             return None
         if follower is not None:
-            frame.f_trace_lines, frame.f_trace_opcodes = False, True
+            self._hooks.follow(frame, follower)
         return follower
 
     def _enter(self, frame: FrameType) -> Callable[..., Any] | None:
@@ -166,42 +117,60 @@ class Observer:
         library = is_library(home)
         if library and is_ours(home):
             return None
-        if library and (self._serves_unfollowed(frame, home) or (home, code.co_name) in _WEAK_CALLBACKS):
+        if library:
+            self._note_query(frame)
+        if library and (self._serves_unfollowed(frame, home) or (home, code.co_name) in library_code.WEAK_CALLBACKS):
             self._unfollowed.add(frame)
             return None
         self._note(Read(CODE, digest(code)), frame)
         if library and self._is_known(frame, home):
             self._unfollowed.add(frame)
-        elif not (home == nn.Module.__module__ and code.co_name in _MODULE_MACHINERY):
+        elif not (home == nn.Module.__module__ and code.co_name in private.MODULE_MACHINERY):
             self.tracer.frame.followed.add(digest(code))
             return self._follower(code, library)
         return None
+
+    def _note_query(self, frame: FrameType) -> None:
+        """Guard on a lookup in a registry of classes, unless it is ours or a step of another such lookup."""
+        query = library_code.query_of(frame)
+        if query is None or query in self.tracer.frame.outside or frame.f_back is None:
+            return
+        caller = frame.f_back.f_globals.get("__name__")
+        if caller != "abc" and not is_ours(caller):
+            self.tracer.frame.rely_on(query)
+            self.mutations.reach(query)
 
     def _serves_unfollowed(self, frame: FrameType, home: str) -> bool:
         """Return whether a library function works for trusted code. One that ``tree_map`` was handed does not."""
         caller = frame.f_back
         if caller is None or caller not in self._unfollowed:
             return False
-        return not (str(caller.f_globals.get("__name__")).endswith("._pytree") and home.startswith("torch"))
+        return not (caller.f_globals.get("__name__") in private.PYTREE_MODULES and home.startswith("torch"))
 
     def _is_known(self, frame: FrameType, home: str) -> bool:
         """Deal with library code that is not followed instruction by instruction, and return whether this is such."""
         code = frame.f_code
-        if code is _ENVIRONMENT_LOOKUP:
+        if code is library_code.ENVIRONMENT_LOOKUP:
             self._note(Read(ENVIRONMENT, str(frame.f_locals["key"])), frame)
-        elif home == _DYNAMO_INIT or (home == nn.Module.__module__ and code.co_name in _MODULE_WRITERS):
+        elif code is library_code.LOG_LEVEL_TEST and type(level := frame.f_locals["level"]) is int:
+            self._note(Read(LOG_LEVEL, str(level)), frame)
+        elif code in library_code.LOG_FUNCTIONS:
+            return False
+        elif home == private.MUTATION_GUARD_MODULE or (
+            home == nn.Module.__module__ and code.co_name in library_code.MODULE_WRITERS
+        ):
             self.mutations.may_have_changed = True
-        elif code in _UNSEEN:
-            self.tracer.block(_UNSEEN[code])
-        elif (package := _package_in(home, _REFUSED)) is not None:
-            self.tracer.block(*_REFUSED[package])
+        elif code in library_code.UNSEEN:
+            self.tracer.block(library_code.UNSEEN[code])
+        elif (package := library_code.package_in(home, library_code.REFUSED)) is not None:
+            self.tracer.block(*library_code.REFUSED[package])
             self.mutations.may_have_changed = True
-        elif (package := _package_in(home, _TRUSTED)) is not None:
+        elif (package := library_code.package_in(home, library_code.TRUSTED)) is not None:
             self.mutations.may_have_changed |= package.endswith("amp")
             if code.co_name == "handle_torch_function":
                 self._note_insides(frame.f_back)
         else:
-            return code in _SIGNATURES
+            return code in library_code.SIGNATURES
         return True
 
     def _note_insides(self, caller: FrameType | None) -> None:
@@ -209,7 +178,7 @@ class Observer:
 
         They run unobserved, and a kernel may replace them, so a patch of one has to be seen.
         """
-        if caller is None or not caller.f_trace_opcodes:
+        if caller is None or caller not in self._hooks.followers:
             return
         for load in loads(caller.f_code).values():
             if load.global_name != "torch":
@@ -272,11 +241,12 @@ class Observer:
         try:
             if event == "return":
                 self._unfollowed.discard(frame)
+                self._hooks.followers.pop(frame, None)
             elif event != "c_call":
                 self._after_compiled(frame, function, event == "c_return")
             elif is_apply(function):
                 self._functions.append(FunctionCall(self.tracer, function.__self__, frame))
-            elif frame.f_trace_opcodes and frame.f_trace is not None:
+            elif frame in self._hooks.followers:
                 self._before_compiled(frame, function)
         except Exception as error:
             self.error = self.error or error

@@ -42,7 +42,7 @@ class StandIns:
         self._thread = threading.get_ident()
         self.placed: tuple[dict[str, Any], str, Any, Any] | None = None
         maths = {name: self._arithmetic(getattr(math, name)) for name in _MATH}
-        self._math = SimpleNamespace(**maths)
+        self._math = SimpleNamespace(**vars(math) | maths)
         # By id, because most globals cannot be hashed.
         self._anywhere = {
             **{id(function): self._by_name(function) for function in (getattr, hasattr, setattr, delattr)},
