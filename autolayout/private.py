@@ -61,6 +61,7 @@ pytree_node_type = _find("utils._pytree._get_node_type")  # every lookup in the 
 convolution_with_flags = _find("_convolution")
 make_subclass = _find("Tensor._make_subclass")  # as nn.Parameter wraps a tensor
 is_batched: Callable[[torch.Tensor], bool] = _find("_C._functorch.is_legacy_batchedtensor")  # by is_grads_batched
+is_transformed: Callable[[torch.Tensor], bool] = _find("_C._functorch.is_functorch_wrapped_tensor")
 
 dict_version: Callable[[dict], int] | None = _find("_C._dynamo.guards.dict_version")
 is_marked: Callable[[torch.Tensor], bool] = _find("_C._is_cow_tensor")

@@ -1,4 +1,8 @@
-"""Decide a graph's guards before running it, for graphs that could not be abandoned half way."""
+"""Run nodes on meta tensors, which have shapes and no data.
+
+That decides a graph's guards before it runs, where it could not be abandoned half way. It also shows whether an
+operation's shape depends on a tensor's values.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from torch import fx, nn
 from autolayout import devices, private
 from autolayout.capture.aliasing import analyse
 from autolayout.capture.operators import op_name
-from autolayout.capture.program import GuardFailed, Program, expect, info, map_values
+from autolayout.capture.program import GuardFailed, Program, TensorMeta, expect, info, map_values
 
 _META = torch.device("meta")
 
@@ -38,13 +42,36 @@ def _called(node: fx.Node) -> str:
 
 
 def _shell(value: Any) -> Any:
+    if isinstance(value, TensorMeta):
+        return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=_META)
     if isinstance(value, torch.Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_META)
     return _META if isinstance(value, torch.device) else value
 
 
+def _call(node: fx.Node, args: tuple, kwargs: dict[str, Any]) -> Any:
+    target: Any = node.target
+    if node.op == "call_method":
+        return args[0] if target in devices.TYPES else getattr(args[0], target)(*args[1:], **kwargs)
+    return target(*args, **kwargs)
+
+
+def runs_without_values(node: fx.Node) -> bool:
+    """Return whether an operation can tell its result's shape from those of its inputs alone."""
+    args, kwargs = map_values(fx.map_arg((node.args, node.kwargs), lambda value: info(value).value), _shell)
+    try:
+        with torch.no_grad(), _META:
+            _call(node, args, kwargs)
+    except Exception:  # torch raises many kinds of error when it misses the data
+        return False
+    return True
+
+
 def run_on_meta(nodes: list[fx.Node], module: nn.Module, leaves: list[Any]) -> None:
-    """Run nodes on tensors without data. Raises GuardFailed unless every guard among them is known to hold."""
+    """Run nodes on tensors without data. Raises GuardFailed unless every guard among them is known to hold.
+
+    A leaf may be a TensorMeta.
+    """
     inputs = iter(leaves)
     values: dict[fx.Node, Any] = {}
     with torch.no_grad(), _META:
@@ -61,10 +88,8 @@ def run_on_meta(nodes: list[fx.Node], module: nn.Module, leaves: list[Any]) -> N
                 elif node.op == "get_attr":
                     owner, _, name = target.rpartition(".")
                     values[node] = map_values(getattr(module.get_submodule(owner), name), _shell)
-                elif node.op == "call_method":
-                    values[node] = args[0] if target in devices.TYPES else getattr(args[0], target)(*args[1:], **kwargs)
                 else:
-                    values[node] = target(*args, **kwargs)
+                    values[node] = _call(node, args, kwargs)
             except GuardFailed:
                 raise
             except Exception as error:

@@ -76,6 +76,13 @@ def draws_at_a_rate(name: str) -> bool:
     return "dropout" in name or "attention" in name
 
 
+def has_tensor_rate(name: str, pending: Any) -> bool:
+    """Return whether such an operation may draw, and takes its probability from a tensor."""
+    if not draws_at_a_rate(name) or not pending.kwargs.get("training", True):
+        return False
+    return any(tensor.numel() == 1 for tensor in pending.tensors[1:])
+
+
 def updated_statistics(name: str, target: Any, pending: Any) -> list[torch.Tensor]:
     """Return the running statistics that a norm updated. It does so without touching their version counters."""
     if name not in ("batch_norm", "instance_norm", "native_batch_norm"):

@@ -18,7 +18,7 @@ from autolayout.capture.extract import NotSelfContained, extract
 from autolayout.capture.frames import Frame, GraphBreak, calls_untraced, forget_sources, source_of
 from autolayout.capture.meta_run import nodes_to_run_on_meta, run_on_meta
 from autolayout.capture.operators import CONVOLUTIONS, op_name
-from autolayout.capture.program import Conditions, GuardFailed, Program, SourceLine, TensorMeta
+from autolayout.capture.program import Conditions, GuardFailed, Program, SourceLine
 from autolayout.capture.python.bytecode import why_unsupported
 from autolayout.capture.python.observer import Observer
 from autolayout.capture.python.state import Unguardable, assumed_state
@@ -135,7 +135,7 @@ class _Recording:
             program, origins = extract(frame, self.aliases, conditions)
             if nodes := nodes_to_run_on_meta(program):
                 values = [row.info.value for row in program.rows if row.op == "placeholder"]
-                run_on_meta(nodes, frame.module, [_shell(value) for value in values])
+                run_on_meta(nodes, frame.module, values)
         except (NotSelfContained, GuardFailed) as problem:
             frame.unfit = str(problem)
             return None
@@ -215,12 +215,6 @@ class _Recording:
             for frame in self.outermost.children:
                 self.collect(frame)
         return self.capture
-
-
-def _shell(value: Any) -> Any:
-    if isinstance(value, TensorMeta):
-        return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
-    return value
 
 
 def _inlined(frame: Frame) -> list[Frame]:

@@ -332,9 +332,12 @@ class Tracer(TorchFunctionMode):
         written = [t for t, v in zip(pending.tensors, pending.versions, strict=True) if private.version(t) != v]
         written += operators.updated_statistics(name, target, pending)
         returned = any(result is tensor for tensor in pending.tensors)
-        if returned and not written and name.endswith("_") and not name.endswith("__"):
+        # A rate that is held in a tensor can leave zero, or return to it, without any guard noticing.
+        rate_varies = operators.has_tensor_rate(name, pending)
+        in_place = name.endswith("_") and not name.endswith("__")
+        if returned and not written and (in_place or (rate_varies and pending.kwargs.get("inplace"))):
             written = [result]
-        if returned and not written and "dropout" in name:
+        if returned and not written and "dropout" in name and not rate_varies:
             return result
         if returned and written:  # a view shares its base's version counter, but only one tensor was the target
             written = [result] if any(result is t for t in written) and not opaque else written
@@ -347,14 +350,18 @@ class Tracer(TorchFunctionMode):
         def positions(tensors: list[torch.Tensor]) -> tuple[int, ...]:
             return tuple(sorted({inputs.index(pending.nodes[id(tensor)]) for tensor in tensors}))
 
+        shared = [tensor for tensor in pending.tensors if private.storage_id(tensor) in storages]
+        if rate_varies and "dropout" in name:
+            shared.append(pending.tensors[0])  # which it returns at a rate of zero
+        drew = pending.random_state is not None and self.random_state() != pending.random_state
         node.meta["info"] = NodeInfo(
             value=map_values(result, lambda value: meta_of(value) if is_plain(value) else None),
             module=self.frame.path,
             source=pending.source,
-            aliases=positions([tensor for tensor in pending.tensors if private.storage_id(tensor) in storages]),
+            aliases=positions(shared),
             writes=positions(written),
             in_place=any(result is tensor for tensor in written),
-            random=pending.random_state is not None and self.random_state() != pending.random_state,
+            random=drew or rate_varies,
             opaque=opaque,
             effect=effect,
         )

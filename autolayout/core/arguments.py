@@ -20,7 +20,7 @@ import torch
 from autolayout.core.layout import channels_last, order_of
 from autolayout.core.objects import MISSING, is_python_class, slot_value, slots_of
 from autolayout.core.signature import Named, Signature, name_arguments
-from autolayout.private import pytree
+from autolayout.private import is_transformed, pytree
 
 CONSTANTS = (type(None), bool, str, bytes, type(...), torch.dtype, torch.device, torch.memory_format, torch.layout)
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -122,6 +122,8 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Hashable:
     if kind in PLAIN_TENSORS:
         if value.layout != torch.strided or value.is_nested:
             raise Unsupported("a sparse or nested tensor")
+        if is_transformed(value):  # it has no memory of its own, even after the transform has ended
+            raise Unsupported("a tensor from inside a torch.func transform")
         if value.__dict__:  # code may read them, and a graph would not
             raise Unsupported(f"a tensor with the Python attribute {next(iter(value.__dict__))!r}")
         for index, leaf in enumerate(leaves):

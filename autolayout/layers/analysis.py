@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +11,9 @@ import networkx as nx
 from torch import fx
 
 from autolayout.capture import aliasing
+from autolayout.capture.meta_run import runs_without_values
 from autolayout.capture.operators import CONVOLUTIONS
-from autolayout.capture.program import Call, Program, expect, info, tensor_meta
+from autolayout.capture.program import Call, Program, TensorMeta, expect, info, tensor_meta, values_in
 from autolayout.layers import rules
 from autolayout.layers.rules import Barrier, kind
 
@@ -21,6 +24,18 @@ _SHARED = Barrier(
 )
 
 
+def _has_fixed_shape(node: fx.Node) -> bool:
+    """Return False if the values of a node's inputs can change its shape, as in ``arange(radius)`` or ``w[mask]``."""
+    name = kind(node)
+    if not node.all_input_nodes or node.target is operator.getitem or (name in rules.POINTWISE and name != "where"):
+        return True
+    values = values_in([info(each).value for each in (node, *node.all_input_nodes)])
+    metas = [value for value in values if isinstance(value, TensorMeta)]
+    # torch takes sizes only from single numbers, integers and masks. Asking only then saves time.
+    may_hold_sizes = any(math.prod(meta.shape) == 1 or not meta.dtype.is_floating_point for meta in metas)
+    return not (may_hold_sizes or "unique" in name) or runs_without_values(node)
+
+
 class Analysis:
     """What is true of a whole Program, however it is cut into layers. Nothing writes to it once it is made.
 
@@ -29,7 +44,8 @@ class Analysis:
         untouchable: Takes a module's path, and returns whether ``only=`` or ``exclude=`` leaves that module out.
 
     Attributes:
-        constants: The nodes that have the same value on every call, as long as the weights do not change.
+        constants: The nodes that have the same value on every call, as long as the weights do not change, and the same
+            shape even if they do.
         barriers: The nodes that need the original layout, each with the reason.
         settled: The values whose memory is later written or shared. Each goes back to the original layout as soon as it
             is made, and every user reads that one tensor, so that all of them see the writes.
@@ -54,7 +70,7 @@ class Analysis:
                 self.barriers[node] = Barrier("only= or exclude= leaves it out", final=True)
 
     def _constants(self) -> set[fx.Node]:
-        """Return the attributes that the graph never writes, and whatever is computed from them alone."""
+        """Return the attributes that the graph never writes, and what is computed from them alone, in a fixed shape."""
         untraced = tuple(f"{node.target}." for node in self.nodes.values() if node.op == "call_module")
         constants: set[fx.Node] = set()
         for node in self.nodes.values():
@@ -64,7 +80,7 @@ class Analysis:
             in_untraced_module = node.op == "get_attr" and str(node.target).startswith(untraced)
             if node_info.random or node_info.opaque or node_info.writes or in_untraced_module:
                 continue
-            if all(value in constants for value in node.all_input_nodes):
+            if all(value in constants for value in node.all_input_nodes) and _has_fixed_shape(node):
                 constants.add(node)
         return constants
 

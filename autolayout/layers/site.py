@@ -20,12 +20,15 @@ from autolayout.weights.cache import Derived, WeightCache
 
 
 def _look_up(module: Any, owners: list[str], name: str) -> Any:
-    """Read an attribute through the modules' tables. Module.__getattr__ is slow enough to show in a training step."""
+    """Read an attribute as Python would, without Module.__getattr__, which is slow enough to show in a step."""
     for owner in owners:
-        module = module._modules[owner]
-    for table in (module._parameters, module._buffers):
-        if name in table:
-            return table[name]
+        state = module.__dict__
+        module = state[owner] if owner in state else state["_modules"][owner]
+    state = module.__dict__
+    if name not in state:  # where object.__setattr__ puts a weight, which then hides the registered one
+        for table in (state["_parameters"], state["_buffers"]):
+            if name in table:
+                return table[name]
     return getattr(module, name)
 
 

@@ -6,15 +6,16 @@ A graph takes its inputs to be separate, so it could read a converted copy of on
 from __future__ import annotations
 
 import itertools
+import operator
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from autolayout import private
 from autolayout.capture.aliasing import analyse
 from autolayout.capture.program import Program, tensor_meta
 from autolayout.core.arguments import leaf_labels, tensors_in
+from autolayout.core.layout import span_of
 
 
 class SharingCheck:
@@ -27,25 +28,28 @@ class SharingCheck:
         tensors = [index for index, node in enumerate(inputs) if tensor_meta(node) is not None]
         self._labels = leaf_labels(program.conditions.arguments)
         self._arguments = [pair for pair in itertools.combinations(tensors, 2) if {inputs[i] for i in pair} & written]
-        parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
-        self._attributes = [
-            (index, str(node.target))
-            for node in filter(_may_be_converted, graph.find_nodes(op="get_attr"))
+        attributes = list(graph.find_nodes(op="get_attr"))
+        written_attributes = [node for node in attributes if node in written and _may_be_converted(node)]
+        # By argument: the paths of the model's tensors. A weight may have been read, and cached, before the write.
+        self._attributes = {
+            index: [(str(node.target), operator.attrgetter(str(node.target))) for node in suspects]
             for index in tensors
-            if node in written or (inputs[index] in written and node.target not in parameters)
-        ]
+            if (suspects := attributes if inputs[index] in written else written_attributes)
+        }
 
     def overlapping(self, leaves: list[Any]) -> str | None:
         """Return, in words, the first such pair that overlaps, or None."""
         for first, second in self._arguments:
             if _overlap(leaves[first], leaves[second]):
                 return f"arguments {self._labels[first]} and {self._labels[second]}"
-        for index, path in self._attributes:
-            owner, _, name = path.rpartition(".")
-            own = tensors_in(getattr(self._module.get_submodule(owner), name))
-            # By storage, because asking for an address would clear the weight cache's copy-on-write mark.
-            if private.storage_id(leaves[index]) in map(private.storage_id, own):
-                return f"argument {self._labels[index]} and the model's {path}"
+        for index, attributes in self._attributes.items():
+            argument = leaves[index]
+            start, end = _addresses(argument)
+            for path, read in attributes:
+                value = read(self._module)
+                for own in (value,) if isinstance(value, torch.Tensor) else tensors_in(value):
+                    if _may_reach(own, start, end) and _overlap(argument, own):
+                        return f"argument {self._labels[index]} and the model's {path}"
         return None
 
 
@@ -53,6 +57,14 @@ def _may_be_converted(attribute: fx.Node) -> bool:
     """Return False for vectors, such as running statistics, which are many and have only one layout."""
     meta = tensor_meta(attribute)
     return meta is None or len(meta.shape) > 1
+
+
+def _may_reach(tensor: torch.Tensor, start: int, end: int) -> bool:
+    """Return whether a tensor's storage meets a range of addresses, which is quicker to tell than for the tensor."""
+    if tensor.layout != torch.strided:
+        return False
+    storage = tensor.untyped_storage()
+    return start - storage.nbytes() < storage.data_ptr() < end
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -64,5 +76,4 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _addresses(tensor: torch.Tensor) -> tuple[int, int]:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
+    return tensor.data_ptr(), tensor.data_ptr() + span_of(tensor.shape, tensor.stride()) * tensor.element_size()

@@ -3,10 +3,14 @@
 torch chooses an operator's layout from its input's strides, and those are ambiguous along a dimension of size one. So a
 model that permutes tensors can return channels_last at batch 2 and NCHW at batch 1. Sizes fall into classes by which
 dimensions are one, and the layouts have to be observed once for each class.
+
+Gaps in memory matter too. torch takes ``x[..., ::2]`` for channels_last at even widths only, so an input that is a
+slice has a class for each pattern of gaps, and a graph that slices with a step has one for each size.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +19,7 @@ from torch import fx
 from autolayout.capture.operators import CONVOLUTIONS, names
 from autolayout.capture.program import Program, TensorMeta, info, tensor_meta, values_in
 from autolayout.core.arguments import build_record
+from autolayout.core.layout import order_of
 from autolayout.layers import rules
 
 _PERMUTATIONS = names("permute transpose movedim moveaxis swapaxes swapdims einsum")
@@ -36,6 +41,23 @@ def _smallest_feature_map(graph: fx.Graph) -> int | None:
             source = tensor_meta(node.all_input_nodes[0]) or result
             sizes += [new for old, new in zip(source.shape[2:], result.shape[2:], strict=False) if old > 1]
     return min(sizes, default=None)
+
+
+def _slices_with_a_step(node: fx.Node) -> bool:
+    if rules.kind(node) != "getitem":
+        return False
+    indices = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
+    return any(isinstance(index, slice) and index.step not in (None, 1) for index in indices)
+
+
+@functools.lru_cache(maxsize=1024)
+def _gaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, bool], ...]:
+    """Return each dimension whose stride is not the extent of the next one inside it, and whether it is larger."""
+    dims = [dim for dim in order_of(shape, strides) if shape[dim] > 1]
+    extents = [*(strides[inner] * shape[inner] for inner in dims[1:]), 1]
+    return tuple(
+        (dim, strides[dim] > extent) for dim, extent in zip(dims, extents, strict=False) if strides[dim] != extent
+    )
 
 
 class SizeClasses:
@@ -60,6 +82,7 @@ class SizeClasses:
                     viewed.add(node)
         output = graph.output_node()
         self.matters, self._ones_matter = output in unusual, output in viewed
+        self._has_steps = any(map(_slices_with_a_step, unusual))
         self._smallest = _smallest_feature_map(graph)
         self._sample = [tensor_meta(node) for node in graph.find_nodes(op="placeholder")]
         self._sample_class = self._class_of(self._sample)
@@ -72,10 +95,12 @@ class SizeClasses:
         return None if found == self._sample_class else found
 
     def _class_of(self, leaves: Sequence[Any]) -> tuple:
-        found: list[int] = []
+        found: list[Any] = []
         for leaf, sample in zip(leaves, self._sample, strict=True):
             if sample is None or len(sample.shape) < 3:
                 continue
+            shape, strides = tuple(leaf.shape), leaf.strides if leaf is sample else leaf.stride()
+            found.append((shape[1:], strides[1:]) if self._has_steps else _gaps(shape, strides))
             for dim, (size, then) in enumerate(zip(leaf.shape, sample.shape, strict=True)):
                 spatial = dim > 1 and len(sample.shape) > 3
                 if spatial and self._smallest is not None and self._smallest * size < _NEARLY_ONE * then:
