@@ -194,6 +194,17 @@ def is_any_thread_profiling() -> bool:
     return is_profiling() or getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
 
 
+_will_execute = _find("_C._will_engine_execute_node")
+
+
+def will_backward_reach(node: Any) -> bool:
+    """Return whether the running backward pass uses the gradient that flows into an autograd node."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # it is a leaf whose gradient torch.autograd.grad returns, or no backward pass is running
+        return True
+
+
 _top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 # The closure variables through which torch.utils.checkpoint's pack hooks hold their checkpoint.
 CHECKPOINT_IN_FORWARD, CHECKPOINT_IN_RECOMPUTATION = "frame", "target_frame_ref"

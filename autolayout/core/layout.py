@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from autolayout.core.autograd import only_wanted
 
 Order = tuple[int, ...]  # dimensions, outermost first
 M = TypeVar("M", bound=nn.Module)
@@ -61,7 +64,22 @@ def has_channels_innermost(shape: Sequence[int], strides: Sequence[int]) -> bool
     return steps == sorted(steps, reverse=True)
 
 
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's storage has been resized to nothing, as FSDP and offloading libraries do."""
+    try:
+        return (
+            type(tensor) in (torch.Tensor, nn.Parameter)
+            and not tensor.untyped_storage().nbytes()
+            and tensor.numel() > 0
+        )
+    except RuntimeError:  # it wraps another tensor, and has no storage of its own
+        return False
+
+
 def _copy(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    # copy_ would crash the process (torch 2.14), where the model's own convolution raises.
+    if not torch.compiler.is_compiling() and _is_freed(tensor):
+        raise RuntimeError("The tensor has a non-zero number of elements, but its data is not allocated")
     return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
 
 
@@ -73,11 +91,13 @@ class _Convert(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         ctx.back = order_of(tensor.shape, tensor.stride()), tensor.dtype
         return _copy(tensor, strides, dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple[torch.Tensor, None, None]:
         order, dtype = ctx.back
         strides = dense_strides(grad.shape, order)
         if grad.stride() != strides or grad.dtype != dtype:
@@ -104,17 +124,49 @@ def to_channels_last(tensor: torch.Tensor) -> torch.Tensor:
     return to_layout(tensor, channels_last(tensor.dim()))
 
 
+def _match_fused_state(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """Give each gradient and state of a fused optimizer the strides of its parameter.
+
+    torch's fused steps pair elements by their place in memory, and on the CPU check no stride (torch 2.14). The strides
+    differ if the state was made, or its checkpoint saved, before the parameter was converted.
+    """
+
+    def like(parameter: torch.Tensor, value: Any) -> Any:
+        if type(value) is not torch.Tensor or value.layout != torch.strided or value.shape != parameter.shape:
+            return value
+        if _same_memory(value.shape, value.stride(), parameter.stride()):
+            return value
+        return _copy(value.detach(), parameter.stride(), value.dtype)
+
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group.get("fused") else ():
+            if parameter.dim() in FORMATS and parameter.grad is not None:
+                parameter.grad = like(parameter, parameter.grad)
+                state = optimizer.state.get(parameter, {})
+                state.update({name: like(parameter, value) for name, value in state.items()})
+
+
+@functools.cache
+def _watch_fused_optimizers() -> None:
+    register_optimizer_step_pre_hook(_match_fused_state)
+
+
 def apply_channels_last(model: M) -> M:
     """Put every 4-D and 5-D parameter and buffer in channels_last, in place, and return the model.
 
-    Nothing is measured or verified. Call it before building an optimizer, and do not load the state of one that was
-    saved without it into a fused optimizer: torch's fused steps are silently wrong when those strides differ.
+    Nothing is measured or verified. From then on, a hook keeps fused optimizers' state in their parameters' layout.
 
     Raises:
         TypeError: If ``model`` is not a module.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an instance of torch.nn.Module, not a {type(model).__name__}")
+    _watch_fused_optimizers()
+    return convert_weights(model)
+
+
+def convert_weights(model: M) -> M:
+    """Do what ``apply_channels_last`` does, without its hook, to a model that no optimizer will update."""
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.dim() not in FORMATS:

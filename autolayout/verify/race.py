@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from autolayout import devices
-from autolayout.core.layout import apply_channels_last
+from autolayout.core.layout import convert_weights
 from autolayout.errors import brief, swallowed
 from autolayout.profiling import clock
 from autolayout.sandbox.process import seed
@@ -279,7 +279,7 @@ def race(
     models.add(ORIGINAL_MODEL, workload.copy)
     models.add(PLAN, lambda: plan, _CALLS_TO_ADAPT if second and not workload.training else 1)
     if one_liner_error is None:
-        models.add(ONE_LINER, lambda: apply_channels_last(workload.copy()))
+        models.add(ONE_LINER, lambda: convert_weights(workload.copy()))
     for rounds in range(1, _MOST + 1):
         models.run_round()
         if failure := models.failures.get(PLAN) or models.failures.get(ORIGINAL_MODEL):

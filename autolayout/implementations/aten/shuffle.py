@@ -10,6 +10,7 @@ from torch import fx
 
 from autolayout import private
 from autolayout.capture.program import tensor_meta, values_in
+from autolayout.core.autograd import only_wanted
 from autolayout.core.layout import channels_last, dense_strides, to_channels_last
 from autolayout.implementations.registry import register
 from autolayout.layers.implementation import GraphView, Match, Pattern
@@ -70,11 +71,13 @@ class _Shuffle(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, groups: int) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         ctx.inverse = x.shape[1] // groups
         return _shuffled(x, groups).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple[torch.Tensor, None]:
         if private.is_batched(grad):  # under is_grads_batched=True, a gradient's memory cannot be addressed
             return grad.reshape(len(grad), ctx.inverse, -1, *grad.shape[2:]).transpose(1, 2).reshape(grad.shape), None
         return _Shuffle.apply(grad, ctx.inverse), None

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from autolayout import private
 from autolayout.capture.program import info
 from autolayout.core.layout import FORMATS, channels_last, dense_strides, order_of, to_layout
 from autolayout.implementations.patterns.geometry import Geometry, as_rows, conv_operands, from_rows, geometry_of
@@ -34,20 +33,6 @@ def _find(graph: GraphView, node: fx.Node) -> Match | None:
 CONVOLUTION = Pattern("convolution", _find)
 
 
-def is_ordinary_backward(grad: torch.Tensor) -> bool:
-    """Return whether a backward pass may use a kernel that reads memory itself, or writes in place.
-
-    It may not if it is to be differentiated again, if its gradient is a batch of gradients (``is_grads_batched``,
-    ``vmap``) or a tensor subclass, or if something is watching torch's operators. Those need torch's own.
-    """
-    if torch.is_grad_enabled() or type(grad) is not torch.Tensor or private.interception():
-        return False
-    try:
-        return not torch.compiler.is_compiling() and grad.data_ptr() != 0
-    except RuntimeError:  # a batch of gradients has no memory of its own
-        return False
-
-
 def like_weight(gradient: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """Return a weight's gradient with the strides and dtype of the weight, as optimizers and DDP expect."""
     if gradient.stride() == weight.stride() and gradient.dtype is weight.dtype:
@@ -56,7 +41,7 @@ def like_weight(gradient: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def convolution_gradients(
-    geometry: Geometry, grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, needed: Sequence[bool]
+    geometry: Geometry, grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, wanted: Sequence[bool]
 ) -> tuple[torch.Tensor | None, ...]:
     """Return the gradients of the input, the weight and the bias through torch's own operator.
 
@@ -64,10 +49,10 @@ def convolution_gradients(
     """
     operands = [to_layout(tensor, tuple(range(tensor.dim())), grad.dtype) for tensor in (x, weight)]
     dx, dweight, _ = torch.ops.aten.convolution_backward(
-        grad.contiguous(), *operands, None, *geometry.arguments, (*needed[:2], False)
+        grad.contiguous(), *operands, None, *geometry.arguments, (*wanted[:2], False)
     )
-    dbias = grad.sum((0, *range(2, grad.dim()))) if needed[2] else None
-    return dx if needed[0] else None, dweight.to(weight.dtype) if needed[1] else None, dbias
+    dbias = grad.sum((0, *range(2, grad.dim()))) if wanted[2] else None
+    return dx if wanted[0] else None, dweight.to(weight.dtype) if wanted[1] else None, dbias
 
 
 def convolution_layer(site: Site, convolve: Convolve) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from autolayout import devices
 from autolayout.capture.operands import random_tensor
 from autolayout.capture.program import TensorMeta, tensor_meta
+from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import channels_last, dense_strides, to_channels_last
 from autolayout.implementations.aten import training
 from autolayout.implementations.onednn import passes
@@ -37,21 +38,23 @@ class _Kernels:
 class _Split(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, kernels: _Kernels) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         ctx.kernels = kernels
         ctx.save_for_backward(x, weight)
         # Detached, because autograd forbids writing to a view that a Function returns.
         return to_channels_last(kernels.forward(x, weight.to(x.dtype), bias)).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
-        (x, stored), kernels, needs = ctx.saved_tensors, ctx.kernels, ctx.needs_input_grad
-        if not training.is_ordinary_backward(grad) or torch.is_autocast_enabled("cpu"):
-            return *training.convolution_gradients(kernels.geometry, grad, x, stored, needs), None
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
+        (x, stored), kernels = ctx.saved_tensors, ctx.kernels
+        if not is_ordinary_backward(grad) or torch.is_autocast_enabled("cpu"):
+            return *training.convolution_gradients(kernels.geometry, grad, x, stored, wanted), None
         # A saved-tensor hook may have changed the input's strides.
         grad, x, weight = to_channels_last(grad), to_channels_last(x), stored.to(x.dtype)
-        dx = to_channels_last(kernels.input(grad, x, weight)) if needs[0] else None
-        dw = training.like_weight(kernels.weight(grad, x, weight), stored) if needs[1] else None
-        return dx, dw, as_rows(grad).sum(0) if needs[2] else None, None
+        dx = to_channels_last(kernels.input(grad, x, weight)) if wanted[0] else None
+        dw = training.like_weight(kernels.weight(grad, x, weight), stored) if wanted[1] else None
+        return dx, dw, as_rows(grad).sum(0) if wanted[2] else None, None
 
 
 def _lifted(meta: TensorMeta) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ where they lie, and the conversion that follows skips them.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from autolayout import devices
+from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import channels_last, dense_strides, order_of, to_layout
 from autolayout.implementations.aten import training
 from autolayout.implementations.cuda import toolkit
@@ -90,14 +91,16 @@ class _Widen(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, channels: int, dtype: torch.dtype, with_triton: bool) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         ctx.input = x.shape[1], order_of(x.shape, x.stride()), x.dtype
         return widened(x, channels, dtype, with_triton)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
         channels, order, dtype = ctx.input
         narrow = grad[:, :channels]
-        return to_layout(narrow, order, dtype) if training.is_ordinary_backward(grad) else narrow, None, None, None
+        return to_layout(narrow, order, dtype) if is_ordinary_backward(grad) else narrow, None, None, None
 
 
 class _Narrow(torch.autograd.Function):
@@ -105,12 +108,14 @@ class _Narrow(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, channels: int, with_triton: bool) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         ctx.wide, ctx.with_triton = x.shape[1], with_triton
         return x[:, :channels].detach()  # autograd would forbid writing to a view
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
-        if training.is_ordinary_backward(grad):
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
+        if is_ordinary_backward(grad):
             return widened(grad, ctx.wide, grad.dtype, ctx.with_triton), None, None
         return _pad_axis(grad, 1, ctx.wide), None, None
 

@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -204,3 +205,21 @@ def test_a_region_of_many_segments_is_planned_once(monkeypatch):
     monkeypatch.delattr(region.Region, "_plan")
     assert_same(fast, model, image(size=16))
     assert_fast(fast)
+
+
+@torch.no_grad()
+def test_the_tables_of_long_inputs_stay_bounded(monkeypatch):
+    monkeypatch.setattr(region, "_REMEMBERED_BYTES", 100_000)
+    model, made = nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect").eval(), weakref.WeakSet()
+
+    class Counted(region.Executable):
+        def __init__(self, *args):
+            super().__init__(*args)
+            made.add(self)
+
+    fast = forced(nn.Sequential(model).eval(), torch.randn(1, 2, 50))
+    monkeypatch.setattr(region, "Executable", Counted)
+    for length in range(5000, 5020):  # each has a table of at least 40,000 bytes
+        x = torch.randn(1, 2, length)
+        assert_close(fast(x), model(x))
+    assert 2 <= len(made) <= 4

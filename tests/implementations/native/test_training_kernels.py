@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,7 +79,8 @@ def test_norms(kind, name, sizes, present, poison, seed):
     slope = torch.rand(channels if seed % 2 else 1) if name == "prelu" else None
     running = (torch.randn(channels), torch.rand(channels) + 0.5) if kind in (BATCH, FROZEN) else (None, None)
     wanted = [value if value is None else value.double() for value in running]
-    layer = norm.NormLayer(FusedNorm(kind, None, None, None, 1e-3, epilogue_of(name), groups, momentum=0.3))
+    epilogue = dataclasses.replace(epilogue_of(name), residual=None if residual is None else "residual")
+    layer = norm.NormLayer(FusedNorm(kind, None, None, None, 1e-3, epilogue, groups, momentum=0.3))
     assert layer.fits(x, residual, slope, weight, bias, *running)
 
     def reference(x, weight, bias, slope, residual):

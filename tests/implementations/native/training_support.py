@@ -60,8 +60,11 @@ def assert_like_torch(native, reference, tensors, seed, tolerance=2e-5, floor=1e
     got, want = native(*ours), reference(*theirs)
     assert_matches(got, want, tolerance, floor)
     grad = torch.randn(want.shape)
-    found = torch.autograd.grad(got, leaves[0], laid_out(grad, seed // 4))
+    found = torch.autograd.grad(got, leaves[0], laid_out(grad, seed // 4), retain_graph=True)
+    at = seed % len(found)  # a gradient that is asked for alone takes other paths
+    (alone,) = torch.autograd.grad(got, leaves[0][at], laid_out(grad, seed // 4))
     if gradients:
         for a, b in zip(found, torch.autograd.grad(want, leaves[1], grad.double()), strict=True):
             assert_matches(a, b, tolerance, floor)
+        assert_matches(alone, found[at], tolerance, floor)
     return found

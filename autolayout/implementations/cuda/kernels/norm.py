@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from autolayout.implementations.aten.training import is_ordinary_backward
+from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.implementations.cuda.kernels.launch import dense
 from autolayout.implementations.cuda.kernels.norm_backward import backward
 from autolayout.implementations.cuda.kernels.norm_forward import Norm, Running, forward
@@ -55,13 +55,15 @@ class _Normalize(torch.autograd.Function):
         x, shift, gain, offset, residual = tensors
         needs_result = residual is not None and norm.epilogue.activation == "relu"
         ctx.norm = norm
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, shift, gain, offset, y if needs_result else None, table)
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Any) -> tuple:
         x, shift, gain, offset, y, table = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[2:]
+        wanted = wanted[2:]
         if is_ordinary_backward(grad):
             # A saved-tensor hook may have returned other strides.
             y = None if y is None else dense(y)

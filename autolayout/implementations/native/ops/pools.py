@@ -29,7 +29,6 @@ class _Length:
     last: bool
 
 
-@functools.lru_cache(maxsize=1024)
 def _sliding(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool, counts_padding: bool) -> Windows:
     if min(kernel, stride) < 1 or not 0 <= 2 * padding <= kernel:
         raise Declined("torch refuses it")
@@ -43,7 +42,6 @@ def _sliding(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool,
     return tuple(windows)
 
 
-@functools.lru_cache(maxsize=1024)
 def _adaptive(size: int, count: int) -> Windows:
     edges = [(index * size // count, -(-(index + 1) * size // count)) for index in range(count)]
     return tuple((begin, end, end - begin) for begin, end in edges)

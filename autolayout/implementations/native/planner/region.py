@@ -23,6 +23,7 @@ from autolayout.weights.cache import Derived
 
 LABEL = "autolayout::native_region"  # under which torch.profiler shows a program
 _REMEMBERED = 64  # input sizes for each region; the oldest goes first
+_REMEMBERED_BYTES = 8 << 20  # of programs for the other sizes. Their tables grow with the length of each axis
 _NUMBERS = (int, float, bool, torch.Size, type(None))
 
 
@@ -116,10 +117,11 @@ class Region:
         while position < len(self._steps):
             # Later segments are checked too, since torch may have given what they read other strides.
             key = (position, careful, *map(_describe, current if position else ()))
-            if key not in plans:
+            try:
+                segment = plans[key]
+            except KeyError:
                 # torch.profiler cannot see into a program, so while it records, torch does the conversions.
-                plans[key] = self._plan(position, current, weights, Builder(careful, converts=not profiled))
-            segment = plans[key]
+                segment = plans[key] = self._plan(position, current, weights, Builder(careful, converts=not profiled))
             if segment is None:
                 position, current = position + 1, self._run_through_torch(position, current)
                 continue
@@ -143,8 +145,9 @@ class Region:
         plans = by_call.get(call)
         if plans is None:
             plans = by_call[call] = {}
-            for oldest in list(by_call)[:-_REMEMBERED]:
-                by_call.pop(oldest, None)
+            _forget_oldest(by_call)
+        elif len(plans) > _REMEMBERED + 2 * len(self._steps):  # the shapes inside it depend on tensors' values
+            plans.clear()
         return plans
 
     def _run_through_torch(self, position: int, current: Sequence[Any]) -> list[Any]:
@@ -180,6 +183,15 @@ class Region:
         program = Executable(builder, len(tensor_positions), outputs, torch.get_num_threads()) if outputs else None
         is_direct = all(isinstance(result, PlannedTensor) for result in results)
         return _Segment(end, program, tensor_positions, results, is_direct)
+
+
+def _forget_oldest(by_call: dict[tuple, _Segments]) -> None:
+    """Keep the plans for only as many of the latest calls as the limits allow."""
+    nbytes = 0
+    for age, (call, plans) in enumerate(reversed(list(by_call.items()))):
+        if age >= _REMEMBERED or nbytes > _REMEMBERED_BYTES:
+            by_call.pop(call, None)
+        nbytes += sum(segment.program.nbytes for segment in list(plans.values()) if segment and segment.program)
 
 
 def _live_values(inputs: int, last_use: dict[int, int], outputs: list[int], steps: int, position: int) -> list[int]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from autolayout.capture.program import tensor_meta
+from autolayout.core.autograd import is_ordinary_backward, only_wanted, torch_gradients
 from autolayout.core.layout import is_dense
-from autolayout.implementations.aten.training import is_ordinary_backward
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.tensors import address
 from autolayout.implementations.native.training import calls
@@ -72,15 +72,17 @@ class NativeActivation(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, epilogue: Epilogue, activation: abi.Struct) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         ctx.layer = epilogue, activation
         ctx.save_for_backward(x)
         return forward(activation, x)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
         (x,), (epilogue, activation) = ctx.saved_tensors, ctx.layer
         if not (is_ordinary_backward(grad) and _fits(x) and x.shape == grad.shape):
-            return *calls.torch_gradients(epilogue.apply, (x,), (True,), grad), None, None
+            return *torch_gradients(epilogue.apply, (x,), (True,), grad), None, None
         if grad.stride() != x.stride():
             grad = torch.empty_like(x).copy_(grad)
         dx, (rows, length) = torch.empty_like(x), _as_rows(x)

@@ -1,11 +1,10 @@
-"""What the training layers share: their registration, their windows, and the way back to torch."""
+"""What the training layers share: their registration, reasons to decline, and sliding windows."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
@@ -56,26 +55,3 @@ def live_taps(axis: abi.Struct) -> list[int]:
         if first < axis.output and first * axis.stride + shift < axis.input:
             live.append(tap)
     return live
-
-
-def torch_gradients(
-    function: Callable[..., torch.Tensor], inputs: Sequence[Any], needed: Sequence[bool], grad: torch.Tensor
-) -> list[torch.Tensor | None]:
-    """Run a layer again with torch's own operators, and return its gradients. They can be differentiated again.
-
-    It runs in the contiguous layout, where none of torch's channels_last faults apply.
-
-    Args:
-        function: The layer, in torch's operators.
-        inputs: Its tensors, or None for those that are absent.
-        needed: Which of them want a gradient.
-        grad: The gradient of its result.
-    """
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        # Copies of their own, so that no gradient reaches one input through another.
-        copies = [x if x is None else x.clone(memory_format=torch.contiguous_format) for x in inputs]
-        result = function(*copies)
-    wanted: list[Any] = [copy for copy, is_needed in zip(copies, needed, strict=False) if is_needed]
-    with torch.autocast("cpu", enabled=False):
-        found = iter(torch.autograd.grad(result, wanted, grad.contiguous(), create_graph=torch.is_grad_enabled()))
-    return [next(found) if is_needed else None for is_needed in needed[: len(inputs)]]

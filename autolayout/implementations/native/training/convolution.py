@@ -8,13 +8,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from autolayout.capture.program import tensor_meta
+from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten import training
 from autolayout.implementations.native import abi, tensors
@@ -127,26 +128,28 @@ class NativeConvolution(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, residual: Any, plan: ConvolutionPlan
     ) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         y = plan.forward(x, weight, bias, residual)
         ctx.plan = plan
         ctx.save_for_backward(x, weight, y if plan.relu else None)
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
-        (x, weight, y), plan, needed = ctx.saved_tensors, ctx.plan, ctx.needs_input_grad
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
+        (x, weight, y), plan = ctx.saved_tensors, ctx.plan
         dx = dweight = None
-        if training.is_ordinary_backward(grad) and plan.fits(x, weight, None, y):
-            grad, dbias = activation.backward(plan.activation, y, grad, needed[2])
-            if needed[1]:
+        if is_ordinary_backward(grad) and plan.fits(x, weight, None, y):
+            grad, dbias = activation.backward(plan.activation, y, grad, wanted[2])
+            if wanted[1]:
                 dweight = training.like_weight(plan.weight_gradient(grad, x), weight)
-            if needed[0]:
+            if wanted[0]:
                 dx = plan.input_gradient(grad, weight)
         else:
             if plan.relu:
                 grad = torch.where(y <= 0, 0.0, grad)
-            dx, dweight, dbias = training.convolution_gradients(plan.geometry, grad, x, weight, needed)
-        return dx, dweight, dbias, grad if needed[3] else None, None
+            dx, dweight, dbias = training.convolution_gradients(plan.geometry, grad, x, weight, wanted)
+        return dx, dweight, dbias, grad if wanted[3] else None, None
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from autolayout.capture.program import tensor_meta
+from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten import training
 from autolayout.implementations.native import abi, library, tensors
@@ -45,6 +46,7 @@ class NativeDepthwise(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, plan: DepthwisePlan) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         ctx.plan = plan
         ctx.save_for_backward(x, weight)
         (x, pixel_stride), weight, y = tensors.pixels_of(x), weight.contiguous(), tensors.empty_image(plan.output_shape)
@@ -54,22 +56,26 @@ class NativeDepthwise(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
-        (x, stored), plan, needed = ctx.saved_tensors, ctx.plan, ctx.needs_input_grad
-        if not (training.is_ordinary_backward(grad) and plan.fits(x, stored, None)):
-            return *training.convolution_gradients(plan.geometry, grad, x, stored, needed), None
-        (x, pixel_stride), (grad, grad_stride), weight = (
-            tensors.pixels_of(x),
-            tensors.pixels_of(grad),
-            stored.contiguous(),
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
+        (x, stored), plan = ctx.saved_tensors, ctx.plan
+        if not (is_ordinary_backward(grad) and plan.fits(x, stored, None)):
+            return *training.convolution_gradients(plan.geometry, grad, x, stored, wanted), None
+        grad, grad_stride = tensors.pixels_of(grad)
+        dx = dweight = None
+        call = abi.TrainDepthwise(
+            window=plan.window, channels=plan.shape[1], grad=address(grad), grad_stride=grad_stride
         )
-        dx, dweight = tensors.empty_image(plan.shape), tensors.empty(*plan.weight_shape)
-        call = abi.TrainDepthwise(window=plan.window, channels=plan.shape[1], x=address(x), x_stride=pixel_stride)
-        call.weight, call.grad, call.grad_stride = address(weight), address(grad), grad_stride
-        call.result, call.dweight = dx.data_ptr(), dweight.data_ptr()
-        library.call("al_train_depthwise", call)
-        dbias = activation.backward(abi.NO_ACTIVATION, None, grad, sums=True)[1] if needed[2] else None
-        return dx if needed[0] else None, training.like_weight(dweight, stored) if needed[1] else None, dbias, None
+        if wanted[0]:
+            weight, dx = stored.contiguous(), tensors.empty_image(plan.shape)
+            call.weight, call.result = address(weight), dx.data_ptr()
+        if wanted[1]:
+            (x, call.x_stride), dweight = tensors.pixels_of(x), tensors.empty(*plan.weight_shape)
+            call.x, call.dweight = address(x), dweight.data_ptr()
+        if wanted[0] or wanted[1]:
+            library.call("al_train_depthwise", call)
+        dbias = activation.backward(abi.NO_ACTIVATION, None, grad, sums=True)[1] if wanted[2] else None
+        return dx, None if dweight is None else training.like_weight(dweight, stored), dbias, None
 
 
 def is_depthwise(geometry: Geometry, weight_shape: tuple[int, ...]) -> bool:

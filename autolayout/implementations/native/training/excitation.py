@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from autolayout.capture.program import info, tensor_meta, values_in
+from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
-from autolayout.implementations.aten.training import is_ordinary_backward
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.tensors import address
 from autolayout.implementations.native.training import calls
@@ -34,14 +34,16 @@ class NativeScale(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, scale)
         return torch.mul(x, scale, out=tensors.empty_image(x.shape))
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
         (x, scale), shape = ctx.saved_tensors, grad.shape
-        if not (is_ordinary_backward(grad) and x.shape == shape and _fits(x, scale)):
-            return grad * scale, (grad * x).sum_to_size(scale.shape)
+        if not (all(wanted) and is_ordinary_backward(grad) and x.shape == shape and _fits(x, scale)):
+            return grad * scale if wanted[0] else None, (grad * x).sum_to_size(scale.shape) if wanted[1] else None
         (x, x_stride), (grad, grad_stride), scale = (
             tensors.pixels_of(x),
             tensors.pixels_of(grad),
@@ -78,7 +80,9 @@ def _build_scale(site: Site) -> Callable[..., Any]:
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:
         x, scale = inputs[at], inputs[1 - at]
-        return NativeScale.apply(x, scale) if _fits(x, scale) else to_channels_last(inputs[0] * inputs[1])
+        if _fits(x, scale) and x.requires_grad and scale.requires_grad:  # otherwise torch saves only one of them
+            return NativeScale.apply(x, scale)
+        return to_channels_last(inputs[0] * inputs[1])
 
     return run
 

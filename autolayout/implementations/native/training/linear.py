@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import fx
 
 from autolayout.capture.program import tensor_meta
-from autolayout.implementations.aten import training
+from autolayout.core.autograd import is_ordinary_backward, only_wanted
+from autolayout.core.layout import order_of, to_layout
 from autolayout.implementations.native import abi, tensors
 from autolayout.implementations.native.training import activation, calls
 from autolayout.implementations.native.training.convolution import ConvolutionPlan
@@ -30,9 +31,9 @@ def _as_image(x: torch.Tensor) -> torch.Tensor:
     return x.reshape(1, -1, x.shape[-1]).transpose(1, 2)
 
 
-def _as_rows(image: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def _as_rows(image: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     # Detached, because autograd forbids writing to a view that a Function returns.
-    return image.transpose(1, 2).view(*like.shape[:-1], -1).detach()
+    return image.transpose(1, 2).view(*shape[:-1], -1).detach()
 
 
 class NativeLinear(torch.autograd.Function):
@@ -40,20 +41,36 @@ class NativeLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, plan: ConvolutionPlan) -> torch.Tensor:
-        ctx.plan = plan
-        ctx.save_for_backward(x, weight)
-        return _as_rows(plan.forward(_as_image(x), weight.unsqueeze(2), bias), x)
+        ctx.set_materialize_grads(False)
+        ctx.plan, ctx.shape, ctx.weight_order = plan, x.shape, order_of(weight.shape, weight.stride())
+        # Each is needed only for the other's gradient. A frozen layer's input may be freed, or overwritten.
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+        return _as_rows(plan.forward(_as_image(x), weight.unsqueeze(2), bias), x.shape)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
-        (x, weight), plan, needed = ctx.saved_tensors, ctx.plan, ctx.needs_input_grad
-        if not (training.is_ordinary_backward(grad) and plan.fits(image := _as_image(x), weight.unsqueeze(2))):
-            bias = weight.new_zeros(len(weight)).requires_grad_()
-            return *calls.torch_gradients(F.linear, (x, weight, bias), needed, grad), None
-        grad, dbias = activation.backward(abi.NO_ACTIVATION, None, _as_image(grad), needed[2])
-        dweight = training.like_weight(plan.weight_gradient(grad, image).squeeze_(2), weight) if needed[1] else None
-        dx = _as_rows(plan.input_gradient(grad, weight.unsqueeze(2)), x) if needed[0] else None
-        return dx, dweight, dbias, None
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
+        (x, weight), plan, (outputs, inputs, _) = ctx.saved_tensors, ctx.plan, ctx.plan.weight_shape
+        dx = dweight = dbias = None
+        if is_ordinary_backward(grad) and _is_as_saved(x, ctx.shape) and _is_as_saved(weight, (outputs, inputs)):
+            grad, dbias = activation.backward(abi.NO_ACTIVATION, None, _as_image(grad), wanted[2])
+            if wanted[1]:
+                dweight = to_layout(plan.weight_gradient(grad, _as_image(x)).squeeze_(2), ctx.weight_order)
+            if wanted[0]:
+                dx = _as_rows(plan.input_gradient(grad, weight.unsqueeze(2)), ctx.shape)
+            return dx, dweight, dbias, None
+        rows = grad.reshape(-1, outputs)
+        with torch.autocast("cpu", enabled=False):
+            if wanted[0]:
+                dx = rows.mm(weight).reshape(ctx.shape)
+            if wanted[1]:
+                dweight = rows.t().mm(x.reshape(-1, inputs))
+        return dx, dweight, rows.sum(0) if wanted[2] else None, None
+
+
+def _is_as_saved(tensor: torch.Tensor | None, shape: tuple[int, ...]) -> bool:
+    """Return whether the kernels can still take a saved tensor, which a hook may have changed."""
+    return tensor is None or (tensors.is_plain(tensor) and tensor.shape == shape)
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from autolayout.capture.program import tensor_meta, values_in
+from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
-from autolayout.implementations.aten.training import is_ordinary_backward
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.tensors import address
 from autolayout.implementations.native.training import calls
@@ -76,6 +76,7 @@ class NativeMaxPool(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, plan: PoolingPlan) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         winners = tensors.empty_image(plan.output_shape)
         y = plan.run(x, winners, backward=False)
         ctx.plan = plan
@@ -83,7 +84,8 @@ class NativeMaxPool(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
         (winners,), plan = ctx.saved_tensors, ctx.plan
         if not (is_ordinary_backward(grad) and tensors.is_plain(winners) and winners.shape == grad.shape):
             return plan.scatter(grad, winners), None

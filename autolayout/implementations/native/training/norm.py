@@ -1,18 +1,18 @@
 """BatchNorm, GroupNorm and InstanceNorm with their residual and activation, in two passes forward and two backward.
 
-Only the input and the statistics are saved. The backward pass computes the activation's input again.
+Of the images, only the input is saved. The backward pass computes the activation's input again.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from autolayout.core.autograd import is_ordinary_backward, only_wanted, torch_gradients
 from autolayout.core.layout import to_channels_last
-from autolayout.implementations.aten.training import is_ordinary_backward
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.tensors import address
 from autolayout.implementations.native.training import activation, calls
@@ -27,6 +27,8 @@ class NormLayer:
 
     def __init__(self, fused: FusedNorm) -> None:
         self.fused, self.activation = fused, abi.activation(fused.epilogue)
+        # Whether the backward pass computes the activation's input again, for which it needs the bias.
+        self.recomputes = fused.epilogue.activation != "none" and fused.epilogue.residual is None
         self.per_image = fused.kind in (GROUP, INSTANCE)
 
     def samples(self, shape: torch.Size) -> int:
@@ -64,12 +66,13 @@ def _each_channel(slope: torch.Tensor | None, channels: int) -> torch.Tensor | N
 
 
 class NativeNorm(torch.autograd.Function):
-    """The norm of a Layer, for tensors that it ``fits``."""
+    """The norm of a NormLayer, for tensors that it ``fits``."""
 
     @staticmethod
     def forward(
         ctx: Any, x: torch.Tensor, weight: Any, bias: Any, slope: Any, residual: Any, layer: NormLayer, running: tuple
     ) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         shape = x.shape
         (rows, pixel_stride), slopes = tensors.pixels_of(x), _each_channel(slope, shape[1])
         y, statistics = tensors.empty_image(shape), tensors.empty(2 * layer.samples(shape) * shape[1])
@@ -85,17 +88,19 @@ class NativeNorm(torch.autograd.Function):
             call.running_mean, call.running_var, running = address(mean, True), address(var, True), (None, None)
         library.call("al_train_norm", call)
         ctx.layer, ctx.running = layer, running
+        needs_result = residual is not None and layer.activation.kind
         ctx.save_for_backward(
-            x, weight, bias, slope, statistics, y if call.residual and layer.activation.kind else None
+            x, weight, bias if layer.recomputes else None, slope, statistics, y if needs_result else None
         )
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
         x, weight, bias, slope, statistics, y = saved = ctx.saved_tensors
-        layer, needed, shape = ctx.layer, ctx.needs_input_grad, grad.shape
+        layer, shape = ctx.layer, grad.shape
         if not (is_ordinary_backward(grad) and x.shape == shape and layer.fits(x, y, slope, weight, bias)):
-            return *_torch_gradients(ctx, saved, grad), None, None
+            return *_torch_gradients(ctx, saved, grad, wanted), None, None
         channels = shape[1]
         (x, pixel_stride), slopes = tensors.pixels_of(x), _each_channel(slope, channels)
         if not tensors.is_vector(
@@ -104,33 +109,28 @@ class NativeNorm(torch.autograd.Function):
             statistics = tensors.empty(length).copy_(statistics)
         call = abi.NormBackward(norm=layer.arguments(x, pixel_stride, weight, bias, slopes))
         call.norm.statistics = address(statistics)
-        dz, call.grad_stride = tensors.pixels_of(grad)
-        grad, dx = dz, tensors.empty_image(shape)
-        call.grad = address(grad)
-        call.dx = call.dz = dx.data_ptr()
-        if y is not None:
-            y, dz = tensors.dense_pixels(y), tensors.empty_image(shape)
-            call.y, call.dz = address(y), dz.data_ptr()
-        dweight = dbias = dslope = None
-        if needed[1]:
-            dweight = tensors.empty(channels)
-            call.dweight = dweight.data_ptr()
-        if needed[2]:
-            dbias = tensors.empty(channels)
-            call.dbias = dbias.data_ptr()
-        if needed[3]:
-            dslope = tensors.empty(channels)
-            call.dslope = dslope.data_ptr()
+        grad, call.grad_stride = tensors.pixels_of(grad)
+        dx = tensors.empty_image(shape) if wanted[0] else None
+        dz = grad  # the gradient before the activation
+        if layer.activation.kind:
+            dz = dx if y is None and dx is not None else tensors.empty_image(shape)
+        y = None if y is None else tensors.dense_pixels(y)
+        dweight, dbias, dslope = (tensors.empty(channels) if is_wanted else None for is_wanted in wanted[1:4])
+        call.grad, call.y, call.dz = address(grad), address(y), address(dz)
+        call.dx, call.dweight, call.dbias, call.dslope = (
+            None if new is None else new.data_ptr() for new in (dx, dweight, dbias, dslope)
+        )
         library.call("al_train_norm_backward", call)
         if dslope is not None:
             dslope = dslope.sum_to_size(slope.shape)
-        return dx if needed[0] else None, dweight, dbias, dslope, dz if needed[4] else None, None, None
+        return dx, dweight, dbias, dslope, dz if wanted[4] else None, None, None
 
 
-def _torch_gradients(ctx: Any, saved: tuple, grad: torch.Tensor) -> list[torch.Tensor | None]:
+def _torch_gradients(ctx: Any, saved: tuple, grad: torch.Tensor, wanted: Sequence[bool]) -> list[torch.Tensor | None]:
     """Return the gradients of the first five arguments through torch's own operators."""
-    *inputs, _, y = saved
-    fused, needed = ctx.layer.fused, ctx.needs_input_grad
+    (x, weight, bias, slope, _, y), fused = saved, ctx.layer.fused
+    if bias is None and wanted[2]:  # it was not saved, because no gradient depends on its value
+        bias = x.new_zeros(x.shape[1]).requires_grad_()
     if y is not None:  # ReLU after a residual, which was not saved
         grad = torch.where(y <= 0, 0.0, grad)
 
@@ -138,8 +138,8 @@ def _torch_gradients(ctx: Any, saved: tuple, grad: torch.Tensor) -> list[torch.T
         z = fused.normalize(x, weight, bias, *ctx.running)
         return z if y is not None else fused.epilogue.apply(z, None, slope)
 
-    found = calls.torch_gradients(compute, inputs, needed, grad) if any(needed[:4]) else [None] * 4
-    return [*found, grad if needed[4] else None]
+    found = torch_gradients(compute, (x, weight, bias, slope), wanted, grad) if any(wanted[:4]) else [None] * 4
+    return [*found, grad if wanted[4] else None]
 
 
 def _build(site: Site) -> Callable[..., Any]:
@@ -158,6 +158,11 @@ def _build(site: Site) -> Callable[..., Any]:
         weight, bias, mean, var, slope = read_weight(), read_bias(), read_mean(), read_var(), read_slope()
         if not layer.fits(x, residual, slope, weight, bias, mean, var):
             return to_channels_last(as_written(*inputs))
+        # The caller may write to what torch would not have saved, so the backward pass gets copies of those.
+        if bias is not None and layer.recomputes:
+            bias = bias.clone()
+        if weight is not None and fused.kind == INSTANCE:
+            weight = weight.clone()
         if finish is None:
             return NativeNorm.apply(x, weight, bias, slope, residual, layer, (mean, var))
         return finish(NativeNorm.apply(x, weight, bias, None, residual, layer, (mean, var)), slope)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
+from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
-from autolayout.implementations.aten.training import is_ordinary_backward
 from autolayout.implementations.native import tensors
 from autolayout.implementations.native.ops import moves
 from autolayout.implementations.native.planner.builder import Builder
@@ -45,11 +45,13 @@ class NativePixelShuffle(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, name: str, factor: int) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         ctx.inverse = _INVERSES[name], factor
         return _shuffled(name, factor, x)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
         name, factor = ctx.inverse
         if is_ordinary_backward(grad):
             return _shuffled(name, factor, grad), None, None

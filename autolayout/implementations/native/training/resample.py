@@ -7,7 +7,7 @@ read off torch's own 1-D operator, so they round and clip exactly as torch does.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import fx
 
 from autolayout.capture.program import tensor_meta
+from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
-from autolayout.implementations.aten.training import is_ordinary_backward
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.tensors import address
 from autolayout.implementations.native.training import calls
@@ -70,15 +70,18 @@ class NativeResample(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, pairs: list[tuple[_Matrix, _Matrix]]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         ctx.transposes = [pair[1] for pair in pairs]
         return _apply([pair[0] for pair in pairs], x)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+    @only_wanted
+    def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
         if is_ordinary_backward(grad):
             return _apply(ctx.transposes, grad), None
         for axis, matrix in zip(reversed(range(2, grad.dim())), reversed(ctx.transposes), strict=False):
-            starts, sources, weights = matrix.tensors
+            # Copies, because the cached ones may have been made in inference mode, and autograd cannot save those.
+            starts, sources, weights = (tensor.clone() for tensor in matrix.tensors)
             terms = grad.index_select(axis, sources) * weights.view(-1, *[1] * (grad.dim() - 1 - axis))
             zeros = weights.new_zeros(*grad.shape[:axis], matrix.outputs, *grad.shape[axis + 1 :])
             grad = zeros.index_add(axis, torch.repeat_interleave(starts.diff()), terms)

@@ -1,10 +1,10 @@
 // A depthwise convolution, forward and backward. One backward pass finds the gradients of both the input and the
 // weight.
 //
-// Contract: see training/window.h for the limits on the window; no size is zero. x has the window's input extent, and
-// grad its output extent, each with its own pixel stride. Results are dense. The weight and its gradient are
-// [channels][taps]. Without `grad`, result = convolution(x) + bias. With it, result is the input's gradient, and
-// dweight, unless null, the weight's.
+// Contract: see window.h for the limits on the window; no size is zero. x has the window's input extent, and grad its
+// output extent, each with its own pixel stride. Results are dense. The weight and its gradient are [channels][taps].
+// Without `grad`, result = convolution(x) + bias. With it, result is the input's gradient and dweight the weight's. One
+// of the two may be null, and so may then the weight or x, which only that one needs.
 #include "window.h"
 
 typedef struct {
@@ -54,7 +54,8 @@ INLINE void forward_tile(const DepthwiseJob *job, const Run *run, i64 at, int pi
   }
 }
 
-INLINE void backward_tile(const DepthwiseJob *job, const Run *run, i64 at, int pixels, int vectors, i64 c, i64 count) {
+INLINE void backward_tile(const int finds_dx, const int finds_dweight, const DepthwiseJob *job, const Run *run, i64 at,
+                          int pixels, int vectors, i64 c, i64 count) {
   const TrainDepthwise *call = &job->call;
   i64 pixel = run->pixel + at * run->step, pixel_stride = call->grad_stride, padded = job->padded, taps = run->count;
   const float *first_grad = call->grad + at * pixel_stride + c, *weights = job->weight + c;
@@ -62,32 +63,39 @@ INLINE void backward_tile(const DepthwiseJob *job, const Run *run, i64 at, int p
   vec x[PIXELS][2 * VECTORS], sums[PIXELS][2 * VECTORS];
   UNROLL for (int p = 0; p < pixels; p++) {
     UNROLL for (int v = 0; v < vectors; v++) {
-      x[p][v] = load_first(call->x + (pixel + p * run->step) * call->x_stride + c + v * LANES, count);
-      sums[p][v] = splat(0.0f);
+      x[p][v] = sums[p][v] = splat(0.0f);
+      if (finds_dweight)
+        x[p][v] = load_first(call->x + (pixel + p * run->step) * call->x_stride + c + v * LANES, count);
     }
   }
   for (i64 t = 0; t < taps; t++) {
     const float *grad = first_grad + run->sources[t] * pixel_stride;
     i64 tap = run->taps[t] * padded;
     UNROLL for (int v = 0; v < vectors; v++) {
-      vec w = load(weights + tap + v * LANES), dw = load(dweights + tap + v * LANES);
+      vec w = finds_dx ? load(weights + tap + v * LANES) : splat(0.0f);
+      vec dw = finds_dweight ? load(dweights + tap + v * LANES) : splat(0.0f);
       UNROLL for (int p = 0; p < pixels; p++) {
         vec g = in_register(load_first(grad + p * pixel_stride + v * LANES, count));
         sums[p][v] += g * w;
         dw += g * x[p][v];
       }
-      store(dweights + tap + v * LANES, dw);
+      if (finds_dweight) store(dweights + tap + v * LANES, dw);
     }
   }
-  float *dx = call->result + pixel * call->channels + c;
+  float *dx = finds_dx ? call->result + pixel * call->channels + c : NULL;
   i64 step = run->step * call->channels, next_source = taps ? run->sources[0] + call->window.width.output : 0;
   UNROLL for (int p = 0; p < pixels; p++) {
     fetch(first_grad, (next_source + p) * pixel_stride);
-    fetch(call->x, (pixel + p * run->step + call->window.width.input) * call->x_stride + c);
+    if (finds_dweight) fetch(call->x, (pixel + p * run->step + call->window.width.input) * call->x_stride + c);
+    if (!finds_dx) continue;
     fetch(dx, call->window.width.input * call->channels + p * step);
     UNROLL for (int v = 0; v < vectors; v++) store_first(dx + p * step + v * LANES, sums[p][v], count);
   }
 }
+
+#define BOTH_TILE(...) backward_tile(1, 1, __VA_ARGS__)
+#define DX_TILE(...) backward_tile(1, 0, __VA_ARGS__)
+#define DWEIGHT_TILE(...) backward_tile(0, 1, __VA_ARGS__)
 
 // Cover a run with tiles of `pixels` pixels, and what is left of it with narrower ones.
 #define ALONG_RUN(tile, pixels, vectors, count)                                                         \
@@ -109,15 +117,16 @@ INLINE void backward_tile(const DepthwiseJob *job, const Run *run, i64 at, int p
     if (c < channels) ALONG_RUN(tile, 4, 1, (channels - c) & (LANES - 1));                                 \
   } while (0)
 
-static void forward_run(const void *context, const Run *run) {
-  const DepthwiseJob own = *(const DepthwiseJob *)context, *job = &own;
-  WHOLE_RUN(forward_tile, PIXELS);
-}
+#define DEFINE_VISIT(name, tile, pixels)                                  \
+  static void name(const void *context, const Run *run) {                 \
+    const DepthwiseJob own = *(const DepthwiseJob *)context, *job = &own; \
+    WHOLE_RUN(tile, pixels);                                              \
+  }
 
-static void backward_run(const void *context, const Run *run) {
-  const DepthwiseJob own = *(const DepthwiseJob *)context, *job = &own;
-  WHOLE_RUN(backward_tile, 3);
-}
+DEFINE_VISIT(forward_run, forward_tile, PIXELS)
+DEFINE_VISIT(both_run, BOTH_TILE, 3)
+DEFINE_VISIT(dx_run, DX_TILE, PIXELS)
+DEFINE_VISIT(dweight_run, DWEIGHT_TILE, PIXELS)
 
 static void forward(const void *arguments, i64 task, i64 worker) {
   (void)worker;
@@ -132,10 +141,11 @@ static void backward(const void *arguments, i64 task, i64 worker) {
   DepthwiseJob own = *(const DepthwiseJob *)arguments;
   const Window *window = &own.call.window;
   i64 size = taps_of(window) * own.padded, end = share_start(input_rows(window), own.tasks, task + 1);
+  Visit *visit = !own.call.dweight ? dx_run : own.call.result ? both_run : dweight_run;
   own.sums += task * 2 * size;
   memset(own.sums, 0, sizeof(float) * 2 * (size_t)size);
   for (i64 row = share_start(input_rows(window), own.tasks, task); row < end; row += ROWS_SUMMED) {
-    walk_rows(window, 1, row, smaller(end, row + ROWS_SUMMED), backward_run, &own);
+    walk_rows(window, 1, row, smaller(end, row + ROWS_SUMMED), visit, &own);
     for (i64 i = 0; i < size; i += LANES) {
       store(own.sums + size + i, load(own.sums + size + i) + load(own.sums + i));
       store(own.sums + i, splat(0.0f));
@@ -151,7 +161,7 @@ EXPORT void al_train_depthwise(const TrainDepthwise *call, Workspace *workspace)
   i64 tasks = smaller(rows, smaller(task_count(work, workspace->threads), call->grad ? workspace->threads : rows));
   if (!reserve(workspace, size * (call->grad ? 1 + 2 * tasks : 1))) return;
   DepthwiseJob job = {*call, tasks, padded, workspace->memory, workspace->memory + size};
-  for (i64 tap = 0; tap < taps; tap++) {
+  for (i64 tap = 0; call->weight && tap < taps; tap++) {
     store(job.weight + tap * padded + channels / LANES * LANES, splat(0.0f));
     for (i64 c = 0; c < channels; c++) job.weight[tap * padded + c] = call->weight[c * taps + tap];
   }

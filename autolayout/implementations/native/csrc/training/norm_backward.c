@@ -11,9 +11,9 @@ typedef struct {
   Norm norm;
   const float *grad;
   i64 grad_stride;
-  const float *y;  // the forward pass's result, or null
-  float *dx;
-  float *dz;                        // unused for IDENTITY. It is the residual's gradient, or else the same as dx.
+  const float *y;                   // the forward pass's result, or null
+  float *dx;                        // or null
+  float *dz;                        // unused for IDENTITY. It is the residual's gradient, or else may be dx itself.
   float *dweight, *dbias, *dslope;  // one for each channel, or null
 } NormBackward;
 
@@ -148,10 +148,12 @@ EXPORT void al_train_norm_backward(const NormBackward *call, Workspace *workspac
   if (!reserve(workspace, sums + factors + workspace->threads * SCRATCH * padded)) return;
   float *memory = workspace->memory;
   NormBackwardJob job = {call, parts, padded, (double *)memory, memory + sums, memory + sums + factors};
-  parallel(workspace->threads, tasks, sum_rows, &job);
-  parallel(workspace->threads, norm->samples, find_factors, &job);
-  find_parameter_gradients(&job);
-  parallel(workspace->threads, tasks, apply_rows, &job);
+  if (!norm->frozen || norm->activation.kind != IDENTITY || call->dweight || call->dbias) {
+    parallel(workspace->threads, tasks, sum_rows, &job);
+    parallel(workspace->threads, norm->samples, find_factors, &job);
+    find_parameter_gradients(&job);
+  }
+  if (call->dx) parallel(workspace->threads, tasks, apply_rows, &job);
 }
 
 EXPORT_SIZE(NormBackward);

@@ -1,0 +1,102 @@
+"""Tensors whose memory is not what their values are must never reach the C."""
+
+import pytest
+import torch
+from torch import nn
+
+from autolayout.implementations.native import tensors
+from tests.implementations.native.training_support import needs_library
+from tests.support import assert_close, assert_same, conv, forced, layers_of, optimized_pair
+
+pytestmark = needs_library
+
+
+def negated(x):
+    """The same values, as a view of their negatives."""
+    return torch.complex(x, -x).conj().imag
+
+
+def kept_from_torch_func(x):
+    kept = []
+    torch.func.grad(lambda t: kept.append(t * 1) or t.sum())(x)
+    return kept[0]
+
+
+def shrunk(x, nbytes):
+    x.untyped_storage().resize_(nbytes)
+    return x
+
+
+ODD = {
+    "negative bit": negated,
+    "torch.func": kept_from_torch_func,
+    "freed": lambda x: shrunk(x, 0),
+    "freed view": lambda x: shrunk(x[1:], 0),
+    "shrunk": lambda x: shrunk(x, x.nbytes - 4),
+    "zeros without memory": lambda x: torch._efficientzerotensor(x.shape),
+    "functionalized": torch._to_functional_tensor,
+    "double": torch.Tensor.double,
+    "meta": lambda x: x.to("meta"),
+    "sparse": torch.Tensor.to_sparse,
+    "oneDNN": torch.Tensor.to_mkldnn,
+    "nested": lambda x: torch.nested.nested_tensor(list(x)),
+    "subclass": lambda x: x.as_subclass(type("Tagged", (torch.Tensor,), {})),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("name", ODD)
+def test_an_odd_tensor_has_no_address(name):
+    x = torch.randn(2, 3, 4, 4)
+    assert tensors.address(x[1:, ::2]) == x[1:].data_ptr()
+    odd = ODD[name](x)
+    with pytest.raises(RuntimeError, match="cannot read"):
+        tensors.address(odd)
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.conv, self.norm = nn.Linear(128, 128), conv(4, 8), nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        return self.norm(self.conv(self.mix(x))).relu()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_inputs_weights_and_gradients_with_the_negative_bit(training):
+    model, x = Tokens().train(training), torch.randn(2, 4, 64, 128)
+    for parameter in model.parameters():
+        parameter.data = negated(parameter.data)
+    fast, twin = optimized_pair(model, x)
+    assert all(layer["implementation"].startswith("native") for layer in layers_of(fast) if layer["ops"] != ["add"])
+    assert_same(fast, twin, x, tolerance=1e-3)
+    for parameter in fast.parameters():
+        parameter.data = parameter.data.resolve_neg().contiguous()
+    with torch.set_grad_enabled(training):
+        got, want = fast(negated(x)), twin(x)
+    assert_close(got, want)
+    if training:
+        grad = negated(torch.randn(want.shape).contiguous(memory_format=torch.channels_last))
+        assert_close(*(torch.autograd.grad(y, m.mix.weight, grad) for y, m in ((got, fast), (want, twin))), 1e-3)
+
+
+@torch.no_grad()
+def test_an_input_that_was_kept_from_inside_torch_func():
+    model, x = nn.Sequential(conv(), nn.ReLU(), conv()).eval(), torch.randn(2, 8, 5, 5)
+    assert_close(forced(model, x)(kept_from_torch_func(x)), model(x))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", ["input", "1.running_var"])
+def test_a_tensor_whose_memory_was_freed_raises_as_in_torch(name, training):
+    model, x = nn.Sequential(conv(), nn.BatchNorm2d(8)).train(training), torch.randn(2, 8, 5, 5)
+    fast = forced(model, x)
+    with torch.set_grad_enabled(training):
+        fast(x)
+        shrunk({"input": x, **model.state_dict()}[name].zero_(), 0)
+        try:
+            fast(x)
+        except RuntimeError:
+            return
+    pytest.fail("it did not raise", pytrace=False)  # printing the tensor would crash
