@@ -6,6 +6,7 @@ It runs from a bare checkout and downloads nothing. It writes results.md after e
 from __future__ import annotations
 
 import argparse
+import faulthandler
 import functools
 import math
 import multiprocessing
@@ -16,7 +17,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -31,13 +32,14 @@ _SECONDS = 540
 _STEP_S = 200  # a step that takes longer is taken to hang
 _FEWEST_S = 15  # no step starts with less time left
 _GRACE_S = 3  # for the worker to end by itself
+_TESTS_S = _STEP_S - 20
 _CLOSING_S = 5  # kept for stopping the worker and writing the files
 _COLUMNS = (
     "Images/s",
     "One-liner over original",
     "autolayout over one-liner",
     "Goal",
-    "torch.compile over one-liner",
+    *gpu_steps.COMPILE_COLUMNS.values(),
     "Transposes",
     "Error",
     "Set-up",
@@ -48,9 +50,11 @@ _GOALS = (
     Case("ssd300", training=True, goal=1.1),
     Case("resnet50", training=True, goal=1.1),
 )
+_SMALL_BATCHES = (Case("resnet50", batch=1), Case("resnet50", training=True, batch=8))
 _NORMS = (Case("group_norm_resnet"), Case("unet3d"), Case("group_norm_resnet", True), Case("unet3d", True))
 _OTHERS = (
     Case("resnet50", cudnn_benchmark=True),
+    Case("group_norm_resnet", batch=1),
     Case("ssd300"),
     *(Case(name, training) for training in (False, True) for name in ("unet", "resnext50", "r3d_18")),
 )
@@ -66,26 +70,33 @@ class Step:
 
 
 def schedule(device: str, reports: Path, rehearsal: bool) -> list[Step]:
-    """Return the steps, the most informative first. The rehearsal leaves out torch.compile and the last workloads."""
+    """Return the steps, the most informative first. The rehearsal leaves out the last ones."""
 
     def benchmarks(cases: Sequence[Case]) -> list[Step]:
         return [Step(c.label, functools.partial(gpu_steps.benchmark, device, c, reports), c.label) for c in cases]
 
-    def compiled(cases: Sequence[Case]) -> list[Step]:
-        return [Step(f"{c.label}-compile", functools.partial(gpu_steps.compiled, device, c), c.label) for c in cases]
+    def compiled(cases: Sequence[Case], peers: Iterable[str] = ("compile",)) -> list[Step]:
+        return [
+            Step(f"{case.label}-{peer}", functools.partial(gpu_steps.compiled, device, case, peer), case.label)
+            for case in cases
+            for peer in peers
+        ]
 
     steps = [
         Step("Probes", functools.partial(gpu_steps.claims, device)),  # first: some need a process without a profiler
-        *benchmarks(_GOALS[:2]),
-        Step("Tests", functools.partial(gpu_steps.tests, device, _STEP_S - _CLOSING_S)),
+        *benchmarks(_GOALS[:1] + _SMALL_BATCHES + _GOALS[1:2]),
+        Step("Tests", functools.partial(gpu_steps.tests, device, _TESTS_S)),
+        *compiled(_SMALL_BATCHES[:1], gpu_steps.COMPILE_COLUMNS),  # CUDA graphs matter where the host is the limit
         *benchmarks(_GOALS[2:]),
+        *compiled(_GOALS[:1]),
         Step("Kernels", functools.partial(gpu_steps.kernels, device)),
         *benchmarks(_NORMS[:2]),
     ]
     if rehearsal:
         return steps
-    steps += compiled(_GOALS[:2]) + benchmarks(_NORMS[2:] + _OTHERS[:1]) + compiled(_GOALS[2:] + _NORMS[:2])
-    return steps + benchmarks(_OTHERS[1:])
+    steps += compiled(_GOALS[1:2]) + compiled(_SMALL_BATCHES[1:], gpu_steps.COMPILE_COLUMNS)
+    steps += benchmarks(_NORMS[2:] + _OTHERS[:2]) + compiled(_GOALS[2:] + _NORMS[:2])
+    return steps + compiled(_GOALS, ["reduce_overhead"]) + benchmarks(_OTHERS[2:])
 
 
 def _serve(connection: Connection, log: Path) -> None:
@@ -95,17 +106,20 @@ def _serve(connection: Connection, log: Path) -> None:
     with log.open("a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # a step that is killed keeps its output
     while True:
         try:
-            step = connection.recv()
+            step, seconds = connection.recv()
         except EOFError:
             return
-        print(f"\n==== {step.name}", flush=True)
+        print(f"\n==== {step.name}")
+        faulthandler.dump_traceback_later(seconds)  # shows where it was when it was stopped
         try:
             reply = step.run(), gpu_steps.lost_kernels()
         except Exception as error:
             traceback.print_exc()
             reply = type(error).__name__
+        faulthandler.cancel_dump_traceback_later()
         sys.stdout.flush()
         connection.send(reply)
 
@@ -131,7 +145,7 @@ class Worker:
             theirs.close()
         process, connection = self._running
         try:
-            connection.send(step)
+            connection.send((step, seconds))
             reply = connection.recv() if connection.poll(seconds) else None
         except (EOFError, OSError):
             self.stop()
@@ -191,6 +205,11 @@ def run(steps: Sequence[Step], title: str, deadline: float, out: Path, reports: 
     """Run the steps in order until a time on ``time.monotonic``, and bring the files up to date after each."""
     results, worker = Results(title), Worker(out / "log.txt")
     (out / "log.txt").write_text("")
+
+    def save() -> None:
+        (out / "results.md").write_text(results.markdown(), encoding="utf-8")
+        shutil.make_archive(str(out / "reports"), "zip", reports)
+
     try:
         for step in steps:
             start = time.monotonic()
@@ -208,16 +227,15 @@ def run(steps: Sequence[Step], title: str, deadline: float, out: Path, reports: 
                 if left_s <= _STEP_S:
                     results.not_run.append(step.name)
                     continue
-                outcome = Outcome(failures=[f"it was stopped after {_STEP_S} s"])
+                outcome = Outcome(failures=[f"it was stopped after {_STEP_S} s; see log.txt"])
             results.add(step, outcome)
             print(f"{step.name}: {'; '.join(outcome.failures) or 'ok'} ({time.monotonic() - start:.0f} s)", flush=True)
-            (out / "results.md").write_text(results.markdown(), encoding="utf-8")
-            shutil.make_archive(str(out / "reports"), "zip", reports)
+            save()
     finally:
         worker.stop()
     if len(results.not_run) == len(steps):
         results.failures.append("there was no time for any step; raise --seconds")
-    (out / "results.md").write_text(results.markdown(), encoding="utf-8")
+    save()
     return results
 
 

@@ -165,8 +165,8 @@ def _cells(device: devices.Device, case: Case, bytes_per_us: float) -> list[str]
     return [f"{ours:,.0f}", f"{torchs:,.0f}", f"{torchs / ours:.2f}x", rate]
 
 
-def report(device: str) -> str:
-    """Return a Markdown table of the kernels' times on ``"cuda"`` or ``"cpu"``.
+def report(device: str, on_row: Callable[[str], object] = lambda row: None) -> str:
+    """Return a Markdown table of the kernels' times on ``"cuda"`` or ``"cpu"``, and pass each row to ``on_row``.
 
     Raises:
         RuntimeError: A kernel raised or gave a wrong result. The message holds the table, with the other rows filled.
@@ -192,6 +192,7 @@ def report(device: str) -> str:
             cells = ["", "", "", brief(error).replace("|", "/")]
         size = "x".join(map(str, shape)) if cases.on_gpu else "tiny"
         lines.append("| " + " | ".join([f"`{name}`", description, size, *cells]) + " |")
+        on_row(lines[-1])
     if failed:
         raise RuntimeError("\n".join([f"{', '.join(failed)} failed.", "", *lines]))
     return "\n".join(lines)

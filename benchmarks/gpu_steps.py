@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
+import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
+from concurrent import futures
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,8 +24,12 @@ from autolayout.profiling import live, session
 from autolayout.verify.race import ratio
 from benchmarks import harness, models, probes
 
-_TESTS = ("tests/cuda", "tests/profiling/test_live_cuda.py")
-_ROUNDS = 12
+TESTS = ("tests/cuda", "tests/profiling/test_live_cuda.py")  # all that have a case for a GPU
+# Compiling takes most of the time of these, so on a GPU each gets a process of its own.
+_LONG_TESTS = tuple(f"tests/cuda/kernels/test_{name}.py" for name in ("arithmetic", "training", "portable"))
+_SUMMARY_S = 5  # for an interrupted pytest to print its failures
+_ROUNDS, _SMALL_BATCH_ROUNDS = 12, 60
+COMPILE_COLUMNS = {"compile": "torch.compile over one-liner", "reduce_overhead": "With reduce-overhead"}
 _NOISE = 0.02  # a slowdown has to be this large as well as significant
 
 
@@ -33,6 +41,7 @@ class Case:
         workload: A key of ``models.GPU`` and of ``models.REHEARSAL``.
         training: Whether a step is forward and backward.
         goal: The speed that is aimed for on an H100, over the one-liner's.
+        batch: A batch size so small that the host is the limit, or None for the workload's own.
         cudnn_benchmark: The value of ``torch.backends.cudnn.benchmark``.
         keep_traces: Whether to keep the profiler's traces from before and after.
     """
@@ -40,12 +49,15 @@ class Case:
     workload: str
     training: bool = False
     goal: float = 1.0
+    batch: int | None = None
     cudnn_benchmark: bool = False
     keep_traces: bool = False
 
     @property
     def label(self) -> str:
         label = f"{self.workload}-{'training' if self.training else 'inference'}"
+        if self.batch is not None:
+            label += f"-batch-{self.batch}"
         return f"{label}-cudnn.benchmark" if self.cudnn_benchmark else label
 
 
@@ -81,28 +93,48 @@ def claims(device: str) -> Outcome:
     return Outcome("\n".join(lines))
 
 
-def tests(device: str, seconds: float) -> Outcome:
-    """Run the tests that need a GPU. Their output goes to the log."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "cuda", *_TESTS]
-    done = subprocess.run(
-        command,
+def _pytest(device: str, seconds: float, arguments: Sequence[str]) -> Outcome:
+    """Run the tests that are marked ``cuda``, and print each line as it comes, so that none is lost at a time limit."""
+    command = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", "-m", "cuda"]
+    last = ""
+    with subprocess.Popen(
+        [*command, *arguments],
         cwd=Path(__file__).parents[1],
         env={**os.environ, "AUTOLAYOUT_DEVICE": device},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=seconds,
-    )
-    print(done.stdout)
-    summary = done.stdout.strip().rpartition("\n")[2]
-    return Outcome(summary, failures=[f"pytest says: {summary}"] if done.returncode else [])
+    ) as process:
+        interrupt = threading.Timer(seconds - _SUMMARY_S, process.send_signal, [signal.SIGINT])
+        kill = threading.Timer(seconds, process.kill)
+        interrupt.start()
+        kill.start()
+        for line in process.stdout or ():
+            print(line, end="", flush=True)
+            last = line.strip("= \n") or last
+        was_stopped = interrupt.finished.is_set()
+        interrupt.cancel()
+        kill.cancel()
+    if was_stopped:
+        return Outcome(last, failures=[f"pytest was stopped at its limit of {seconds:.0f} s: {last}"])
+    return Outcome(last, failures=[f"pytest says: {last}"] if process.returncode else [])
+
+
+def tests(device: str, seconds: float) -> Outcome:
+    """Run the tests that need a GPU. Their output goes to the log."""
+    apart = () if devices.of(device).is_host else _LONG_TESTS
+    runs = [[path] for path in apart] + [[*TESTS, *(f"--ignore={path}" for path in apart)]]
+    with futures.ThreadPoolExecutor(len(runs)) as pool:
+        outcomes = list(pool.map(functools.partial(_pytest, device, seconds), runs))
+    text = "\n".join(f"- `{run[0]}`: {outcome.text}" for run, outcome in zip(runs, outcomes, strict=True))
+    return Outcome(text, failures=[failure for outcome in outcomes for failure in outcome.failures])
 
 
 def kernels(device: str) -> Outcome:
-    """Time each of our kernels beside torch's own."""
+    """Time each of our kernels beside torch's own. The log gets each row at once."""
     from benchmarks import gpu_kernels
 
-    return Outcome(gpu_kernels.report(device))
+    return Outcome(gpu_kernels.report(device, on_row=print))
 
 
 def _race(device: str, case: Case, rival: str, **options: Any) -> dict[str, harness.Result]:
@@ -110,7 +142,8 @@ def _race(device: str, case: Case, rival: str, **options: Any) -> dict[str, harn
     try:
         names = ["one_liner", rival]
         autocast = half_precision(device)
-        return harness.race(_workload(device, case), names, case.training, _ROUNDS, device, autocast, **options)
+        rounds = _ROUNDS if case.batch is None or devices.of(device).is_host else _SMALL_BATCH_ROUNDS
+        return harness.race(_workload(device, case), names, case.training, rounds, device, autocast, **options)
     finally:
         torch.backends.cudnn.benchmark = False
         gc.collect()
@@ -118,7 +151,8 @@ def _race(device: str, case: Case, rival: str, **options: Any) -> dict[str, harn
 
 
 def _workload(device: str, case: Case) -> models.Workload:
-    return (models.REHEARSAL if devices.of(device).is_host else models.GPU)[case.workload]
+    make, shape = (models.REHEARSAL if devices.of(device).is_host else models.GPU)[case.workload]
+    return make, (case.batch or shape[0], *shape[1:])
 
 
 def benchmark(device: str, case: Case, folder: Path) -> Outcome:
@@ -178,11 +212,14 @@ def missed_promises(times: Sequence[float], one_liner_times: Sequence[float], re
     return failures
 
 
-def compiled(device: str, case: Case) -> Outcome:
-    """Race torch.compile against the one-liner."""
-    row = _race(device, case, "compile")
-    gain = ratio(row["one_liner"].times, row["compile"].times)
-    return Outcome(cells={"torch.compile over one-liner": f"{gain.median:.2f}"})
+def compiled(device: str, case: Case, peer: str) -> Outcome:
+    """Race a key of ``COMPILE_COLUMNS`` against the one-liner. The rehearsal does not compile, to save time."""
+    rehearsal = devices.of(device).is_host
+    with torch.compiler.set_stance("force_eager" if rehearsal else "default"):
+        row = _race(device, case, peer)
+    gain = ratio(row["one_liner"].times, row[peer].times)
+    set_up = "not compiled" if rehearsal else f"set-up {row[peer].set_up:.0f} s"
+    return Outcome(cells={COMPILE_COLUMNS[peer]: f"{gain.median:.2f} ({set_up})"})
 
 
 def lost_kernels() -> int | None:

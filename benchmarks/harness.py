@@ -80,6 +80,7 @@ CONTENDERS: dict[str, Callable[..., Callable[..., Any]]] = {
     "one_liner": _one_liner,
     "layout_only": _layout_only,
     "compile": lambda model, x, **_: torch.compile(model),
+    "reduce_overhead": lambda model, x, **_: torch.compile(model, mode="reduce-overhead"),
     "compile_frozen": _frozen,
     "onnxruntime": _onnxruntime,
     "openvino": _openvino,
@@ -178,7 +179,7 @@ def race(
         run = CONTENDERS[name](model, x, autocast=autocast, **options)
         steps[name] = functools.partial(_step, model, run, x, autocast)
         torch.manual_seed(1)
-        outputs[name] = steps[name]().float()
+        outputs[name] = steps[name]().to(torch.float32, copy=True)  # a CUDA graph overwrites its output
         set_up[name] = time.perf_counter() - start
         if name == "autolayout":
             reports[name] = autolayout.report_of(run)

@@ -10,6 +10,12 @@ pytest.register_assert_rewrite("tests.support")
 os.environ["AUTOLAYOUT_STRICT"] = "1"  # a bug of ours raises, in child processes too
 
 
+def pytest_itemcollected(item):
+    """Mark each case that is given the device "cuda", so that the GPU check selects it."""
+    if hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda":
+        item.add_marker("cuda")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available() and not os.environ.get("AUTOLAYOUT_DEVICE"):
         pytest.skip("needs a GPU")

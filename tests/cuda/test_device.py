@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import autolayout
-from tests.support import Between, Net, assert_close, assert_fast, assert_same, forced, image, norm, plan_of
+from tests.support import Between, Net, assert_close, assert_fast, assert_same, forced, image, norm, operators, plan_of
 
 pytestmark = pytest.mark.cuda
 DEVICE = os.environ.get("AUTOLAYOUT_DEVICE", "cuda")
@@ -43,6 +43,23 @@ def test_an_optimizers_step_refreshes_the_cached_weights(options):
     torch.optim.Adam(model.parameters(), 0.3, **options).step()
     assert_same(fast, model, x, tolerance=0.01)
     assert plan_of(fast)["cached_weight_bytes"] > 0
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the CPU has no cuDNN")
+@pytest.mark.parametrize("dtype", [None, *HALVES], ids=str)
+def test_cudnns_fused_call_gives_the_originals_results_and_keeps_nan(dtype):
+    model, x = Net().to(DEVICE).eval(), image().to(DEVICE)
+    try:
+        fast = forced(copy.deepcopy(model), x, autocast=dtype, pin={nn.Conv2d: "cudnn_conv"})
+    except ValueError as refusal:
+        if "cuDNN" not in str(refusal):
+            raise
+        pytest.skip(str(refusal))
+    with torch.no_grad(), torch.autocast(DEVICE, dtype, dtype is not None):
+        assert_same(fast, model, x, tolerance=0.06 if dtype else 0.01)
+        assert "aten::cudnn_convolution_relu" in operators(fast, x)
+        assert fast(x * torch.nan).isnan().all()
+    assert_fast(fast)
 
 
 def test_measuring_sees_kernels_and_leaves_flags_and_generators_alone():

@@ -43,8 +43,7 @@ def on_every_device(test):
     def run(**arguments):
         return (in_child if arguments["device"] == "cpu" else test)(**arguments)
 
-    real = [pytest.param("cuda", marks=pytest.mark.cuda)] if torch.cuda.is_available() else []
-    return pytest.mark.parametrize("device", ["cpu", *real])(run)
+    return pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])(run)
 
 
 @contextlib.contextmanager
