@@ -2,16 +2,39 @@
 PYTHON ?= python3
 VENV ?= .venv
 OLDEST ?= .venv-oldest
+PY310 ?= .venv-3.10
+PY314 ?= .venv-3.14
+TOOLS ?= .venv-tools
 DEVICE ?= cuda
 BIN := $(VENV)/bin
 QUIETLY := --quiet --disable-pip-version-check
 PIP := $(BIN)/python -m pip install $(QUIETLY)
-CORE_TESTS := tests/test_api.py tests/test_formats.py tests/test_devices.py tests/plan tests/measure \
-	tests/sandbox tests/verify tests/core tests/copies tests/weights tests/guards/test_fast_check.py tests/rewrite/test_module.py tests/capture/test_hazards.py \
-	tests/implementations/test_inference.py tests/implementations/test_training.py \
-	tests/profiling/test_live_cpu.py tests/profiling/test_live_cuda.py
+UV := $(TOOLS)/bin/uv
+export AUTOLAYOUT_CACHE := 0
+
+# The tests that depend on Python's bytecode and object model.
+PYTHON_TESTS := tests/capture tests/guards tests/core tests/copies
+# The tests that reach the implementations which stand in for the native kernels.
+NO_KERNEL_TESTS := tests/test_api.py tests/test_formats.py tests/weights tests/rewrite/test_module.py \
+	tests/implementations/test_inference.py tests/implementations/test_training.py
+CORE_TESTS := $(NO_KERNEL_TESTS) tests/test_devices.py tests/plan tests/measure tests/sandbox tests/verify \
+	tests/capture/test_hazards.py tests/profiling/test_live_cpu.py tests/profiling/test_live_cuda.py
+
+# The wheels' platform tags, by what `uname -sm` prints. setup.py knows how to compile for each.
+TAG_Linux_x86_64 := manylinux_2_28_x86_64
+TAG_Linux_aarch64 := manylinux_2_28_aarch64
+TAG_Darwin_arm64 := macosx_11_0_arm64
+TAGS := $(TAG_Linux_x86_64) $(TAG_Linux_aarch64) $(TAG_Darwin_arm64) win_amd64
+MACHINE := $(shell uname -s)_$(shell uname -m)
+TAG := $(or $(TAG_$(MACHINE)),$(MACHINE))
+VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' autolayout/__init__.py)
+SDIST := dist/autolayout-$(VERSION).tar.gz
+WHEEL := dist/autolayout-$(VERSION)-py3-none-%.whl
+PACKAGED := $(shell find autolayout ! -path '*/__pycache__*' ! -name '_lanes*') \
+	setup.py pyproject.toml MANIFEST.in $(wildcard *.md)
 
 .PHONY: demo test test-slow test-oldest oldest-core oldest-gpu lint layout-check gpu-check
+.PHONY: dist dist-all environments test-pythons python-3.10 python-3.14 test-wheel test-no-compiler
 
 demo: $(VENV)/.base
 	$(BIN)/autolayout profile --out reports/latest
@@ -27,10 +50,10 @@ test: $(VENV)/.test
 test-slow: $(VENV)/.composer
 	PYTHONPATH=$(VENV)/composer $(BIN)/python -m pytest -q -m slow
 
-# The oldest supported torch, from a bare checkout, with only the packages of the usual GPU machine.
+# The oldest supported torch, as in a bare checkout: no kernels, and only the packages of the usual GPU machine.
 # `make test-oldest OLDEST=path` uses the environment there, and makes it first if it has no pytest.
 test-oldest: | $(OLDEST)/bin/pytest
-	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --output-sync oldest-core oldest-gpu
+	OMP_NUM_THREADS=1 AUTOLAYOUT_NATIVE=0 $(MAKE) --jobs=2 --output-sync oldest-core oldest-gpu
 
 oldest-core: build/native/narrow.so
 	$(OLDEST)/bin/python -m pytest -q $(CORE_TESTS)
@@ -39,6 +62,38 @@ oldest-core: build/native/narrow.so
 oldest-gpu:
 	$(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/cuda
 	$(OLDEST)/bin/python -m benchmarks.gpu_check --device cpu
+
+# The oldest and the newest supported Python. They use the kernels that were built in this checkout.
+test-pythons: $(VENV)/.base | $(PY310)/bin/pytest $(PY314)/bin/pytest
+	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --output-sync python-3.10 python-3.14
+
+python-3.10:
+	$(PY310)/bin/python -m pytest -q -p no:cacheprovider $(PYTHON_TESTS)
+
+python-3.14:
+	$(PY314)/bin/python -m pytest -q -p no:cacheprovider $(PYTHON_TESTS)
+
+test-no-compiler: $(VENV)/.test $(SDIST)
+	$(BIN)/python tests/check_install.py --no-compiler $(SDIST)
+	AUTOLAYOUT_NATIVE=0 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 $(NO_KERNEL_TESTS)
+
+# One wheel runs its kernels under both Pythons, outside the checkout.
+test-wheel: $(subst %,$(TAG),$(WHEEL)) | $(PY310)/bin/pytest $(PY314)/bin/pytest
+	$(PY310)/bin/python tests/check_install.py $<
+	$(PY314)/bin/python tests/check_install.py $<
+
+# The source archive, and the wheel for this machine or for `make dist TAG=win_amd64`.
+dist: $(subst %,$(TAG),$(WHEEL))
+
+dist-all: $(TAGS:%=$(WHEEL))
+
+$(SDIST): $(PACKAGED) | $(UV)
+	$(UV) build --quiet --sdist --python $(TOOLS)/bin/python
+
+# Wheels are built from the source archive, which shows that it is complete.
+$(WHEEL): $(SDIST)
+	AUTOLAYOUT_PLATFORM=$* ZIG_GLOBAL_CACHE_DIR=$(abspath build/zig) \
+		$(UV) build --quiet --wheel --python $(TOOLS)/bin/python --out-dir dist $<
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -77,13 +132,24 @@ $(VENV)/.composer: tests/integrations/composer-requirements.txt $(VENV)/.test
 	$(PIP) --target $(VENV)/composer --no-deps mosaicml==0.32.1 'torchmetrics<1.7.5' torch_optimizer pytorch-ranger
 	touch $@
 
-$(OLDEST)/bin/python:
-	@if python3.12 -c 'import ensurepip' 2>/dev/null; then python3.12 -m venv $(OLDEST); \
-	elif command -v micromamba >/dev/null; then \
-		micromamba create --quiet --yes --prefix $(abspath $(OLDEST)) --channel conda-forge python=3.12 pip; \
-	else echo "test-oldest needs python3.12, or micromamba to install it" >&2; exit 1; fi
+$(UV):
+	$(PYTHON) -m venv $(TOOLS)
+	$(TOOLS)/bin/python -m pip install $(QUIETLY) uv
+
+# The other Pythons all get the oldest torch. uv links their packages to its cache, so they share CUDA's libraries.
+environments: $(OLDEST)/bin/pytest $(PY310)/bin/pytest $(PY314)/bin/pytest
+
+$(OLDEST)/bin/pytest: PYTHON_VERSION := 3.12
+$(PY310)/bin/pytest: PYTHON_VERSION := 3.10
+$(PY314)/bin/pytest: PYTHON_VERSION := 3.14
+$(PY310)/bin/pytest $(PY314)/bin/pytest: MORE_PACKAGES := -r pyproject.toml transformers
 
 # pytest goes in last, so that an interrupted installation is taken up again.
-$(OLDEST)/bin/pytest: | $(OLDEST)/bin/python
-	$(OLDEST)/bin/python -m pip install $(QUIETLY) -r tests/oldest-requirements.txt
-	$(OLDEST)/bin/python -m pip install $(QUIETLY) pytest
+$(OLDEST)/bin/pytest $(PY310)/bin/pytest $(PY314)/bin/pytest: %/bin/pytest:
+	$(MAKE) --no-print-directory $(UV)
+	if [ -x $*/bin/python ]; then :; \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix $(abspath $*) --channel conda-forge python=$(PYTHON_VERSION) pip; \
+	else $(UV) venv --quiet --seed --python $(PYTHON_VERSION) $*; fi
+	$(UV) pip install --quiet --python $*/bin/python -r tests/oldest-requirements.txt $(MORE_PACKAGES)
+	$(UV) pip install --quiet --python $*/bin/python pytest

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from autolayout.rewrite.module import unwrap
     from autolayout.sandbox.calls import record
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "FallbackWarning",
     "Match",

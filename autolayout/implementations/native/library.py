@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib.util
 import logging
 import os
+import sys
 import threading
 import zlib
 from pathlib import Path
@@ -34,18 +34,20 @@ def _path() -> str:
         raise Unavailable(f"the native kernels are switched off by {OVERRIDE}=0")
     if override:
         return override
+    suffix = ".dll" if sys.platform == "win32" else ".so"
     for lanes in _WIDTHS.get(torch.backends.cpu.get_cpu_capability(), (4,)):
-        spec = importlib.util.find_spec(f"{__package__}._lanes{lanes}")
-        if spec is not None and spec.origin is not None:
-            return spec.origin
+        path = Path(__file__).with_name(f"_lanes{lanes}{suffix}")
+        if path.is_file():
+            return str(path)
     raise Unavailable(_MISSING)
 
 
 def _thread_pool() -> Any:
     """Return ``torch_parallel_for``, from the stable C interface that torch has had since 2.10."""
-    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
-        return ctypes.CDLL(str(path)).torch_parallel_for
-    raise Unavailable("the native kernels need torch's thread pool, and libtorch_cpu was not found")
+    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+    bundled = Path(torch.__file__).parent / "lib" / name
+    # Where a distribution keeps the library elsewhere, its bare name finds the copy that torch has loaded.
+    return ctypes.CDLL(str(bundled) if bundled.is_file() else name).torch_parallel_for
 
 
 @functools.cache

@@ -4,29 +4,25 @@ C_FILES := $(wildcard $(CSRC)/*/*.c)
 C_HEADERS := $(wildcard $(CSRC)/*/*.h)
 C_FLAGS := -std=gnu11 -fPIC -ffp-contract=fast -fno-math-errno -fvisibility=hidden -Wall -Wextra -Werror -Wno-psabi
 
-# Any width runs on any processor. `arm` takes the branches that NEON does. `avx512` is compiled, but not run.
+# Any width runs on any processor. `arm` takes the branches that NEON does.
 FLAGS_narrow := -O2 -DLANES=4
 FLAGS_arm := -O2 -DLANES=4 -DAS_ON_ARM
 FLAGS_wide := -O1 -DLANES=16 -march=native
 FLAGS_sanitized := -O1 -g1 -DLANES=8 -march=native -fsanitize=address,undefined -fno-sanitize-recover=all
-FLAGS_avx512 := -O2 -DLANES=16 -mavx512f -mavx512dq -mavx512vl -mfma
-TESTED_BUILDS := narrow arm wide sanitized
-BUILDS := $(TESTED_BUILDS) $(if $(filter x86_64,$(shell uname -m)),avx512)
+BUILDS := narrow arm wide sanitized
 # libstdc++ comes with the sanitizer, which otherwise cannot pass on torch's C++ exceptions.
 ENVIRONMENT_sanitized = ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$(shell $(CC) -print-file-name=libasan.so) $(shell $(CC) -print-file-name=libstdc++.so.6)"
 
-.PHONY: test-native native-builds $(TESTED_BUILDS:%=test-native-%)
+.PHONY: test-native $(BUILDS:%=test-native-%)
 
 test-native: $(VENV)/.test
-	$(MAKE) --jobs=2 --output-sync native-builds $(TESTED_BUILDS:%=test-native-%)
-
-native-builds: $(BUILDS:%=build/native/%.so)
+	$(MAKE) --jobs=2 --output-sync $(BUILDS:%=test-native-%)
 
 build/native/%.so: $(C_FILES) $(C_HEADERS)
 	mkdir -p $(@D)
 	$(CC) $(C_FLAGS) $(FLAGS_$*) -shared -o $@ $(C_FILES) -lm
 
-$(TESTED_BUILDS:%=test-native-%): test-native-%: build/native/%.so
+$(BUILDS:%=test-native-%): test-native-%: build/native/%.so
 	$(ENVIRONMENT_$*) AUTOLAYOUT_NATIVE=$(abspath $<) OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
 		$(BIN)/python -m pytest -q -p no:cacheprovider tests/implementations/native

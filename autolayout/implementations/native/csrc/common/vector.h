@@ -12,8 +12,12 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
-#define EXPORT __attribute__((visibility("default")))
 #define UNROLL _Pragma("GCC unroll 32")
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
 
 // What Python must agree on. abi.py declares each of these, and library.py compares them when it loads the library.
 #define EXPORT_SIZE(type) EXPORT const i64 al_size_of_##type = sizeof(type)
