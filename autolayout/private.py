@@ -64,15 +64,8 @@ is_batched: Callable[[torch.Tensor], bool] = _find("_C._functorch.is_legacy_batc
 is_transformed: Callable[[torch.Tensor], bool] = _find("_C._functorch.is_functorch_wrapped_tensor")
 
 dict_version: Callable[[dict], int] | None = _find("_C._dynamo.guards.dict_version")
-is_marked: Callable[[torch.Tensor], bool] = _find("_C._is_cow_tensor")
 lazy_clone = _find("_lazy_clone")
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards")
-CAN_MARK = is_marked is not None and lazy_clone is not None
-
-
-def mark(tensor: torch.Tensor) -> None:
-    """Make the storage copy-on-write without copying it. ``is_marked`` turns false at the first write."""
-    lazy_clone(tensor.detach())
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -80,23 +73,8 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-_use_count = _find("_C._storage_Use_Count")
-
-
-def is_sole_user(tensor: torch.Tensor) -> bool:
-    """Return whether no other tensor, and so no NumPy array made from one, shares this one's storage."""
-    storage = tensor.untyped_storage()  # which counts as a second user
-    return _use_count is not None and _use_count(storage._cdata) == 2
-
-
-def _storage_and_offset(tensor: torch.Tensor) -> object:
-    return storage_id(tensor), tensor.storage_offset()
-
-
-# Where a tensor's data lies. data_ptr() would clear the copy-on-write mark.
-address: Callable[[torch.Tensor], object] = _find("Tensor.const_data_ptr") or _storage_and_offset
-
-
+# Where a tensor's data lies. Unlike data_ptr, const_data_ptr (torch 2.12 and newer) leaves a lazy clone uncopied.
+address: Callable[[torch.Tensor], int] = _find("Tensor.const_data_ptr") or torch.Tensor.data_ptr
 version_counter: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # raises for an inference tensor
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autolayout
-from autolayout import devices, private
+from autolayout import devices
 from autolayout.profiling import clock, live
 
 
@@ -20,17 +20,6 @@ def _transposes(device: str, dtype: torch.dtype, layout: torch.memory_format) ->
     x = torch.randn(16, 128, 32, 32).to(device, dtype, memory_format=layout)
     before = autolayout.profile(model, x).data["before"]
     return before["transposes"]["count"] if before["measured"] else None
-
-
-def _mark_sees(device: str, **options: bool) -> bool:
-    """Return whether a copy-on-write mark survives a read, and is cleared by a step of Adam with these options."""
-    weight = nn.Parameter(torch.ones(8, device=device))
-    weight.grad = weight * 2
-    private.mark(weight)
-    (weight.detach() * 2).sum()
-    survives_reading = private.is_marked(weight)
-    torch.optim.Adam([weight], **options).step()
-    return survives_reading and not private.is_marked(weight)
 
 
 def _launch_us(x: torch.Tensor) -> float:
@@ -63,9 +52,6 @@ def probes(device: str) -> Iterator[tuple[str, Callable[[], object], object]]:
     yield "µs for a small launch, with CUPTI still attached", lambda: _launch_us(x), "a little more"
     yield "launches of one add", lambda: _launches(x), 1
     yield "seconds for an empty profiler session", lambda: round(clock.batch_cost_s(x.device), 3), "under 0.1"
-    for option, value, expected in (("foreach", False, True), ("foreach", True, False), ("fused", True, False)):
-        observe = functools.partial(_mark_sees, device, **{option: value})
-        yield f"copy-on-write alone sees Adam({option}={value})", observe, expected
     for dtype in (torch.float16, torch.bfloat16, torch.float32) if on_gpu else ():
         yield f"cuDNN's fused ReLU keeps NaN in {dtype}", functools.partial(_fused_relu_keeps_nan, x, dtype), "unknown"
     layouts = {

@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from autolayout import private
 from autolayout.core import objects
 from autolayout.core.modules import Replacement
-from autolayout.weights import write_tracking
+from autolayout.weights import memory
 
 logger = logging.getLogger(__name__)
 _MISSING = object()
@@ -48,9 +48,9 @@ def _tensor_state(tensor: torch.Tensor) -> tuple:
     if nn.parameter.is_lazy(tensor):
         return ()
     state = tensor.dtype, tensor.device, tensor.requires_grad, private.version(tensor)
-    if not write_tracking.is_plain(tensor):
+    if not (memory.is_plain(tensor) and memory.holds_its_values(tensor)):
         return state
-    return *state, tensor.shape, tensor.stride(), private.storage_id(tensor), write_tracking.checksum(tensor)
+    return *state, tensor.shape, tensor.stride(), private.storage_id(tensor), memory.checksum(tensor)
 
 
 def _position(value: Any, depth: int = 0) -> Any:

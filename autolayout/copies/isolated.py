@@ -27,8 +27,9 @@ from autolayout.copies import copy_on_write
 from autolayout.copies.copier import Copier
 from autolayout.copies.tables import SharedTable
 from autolayout.core import objects
+from autolayout.core.arguments import PLAIN_TENSORS
 from autolayout.core.modules import is_library
-from autolayout.weights import write_tracking
+from autolayout.weights import memory
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -57,7 +58,7 @@ def _scripted(module: nn.Module) -> nn.Module:
 class _Isolator(Copier):
     def __init__(self, root: Any) -> None:
         super().__init__(root)
-        self._memory = copy_on_write.borrow if self.modules else copy_on_write.copy_memory
+        self._memory = copy_on_write.borrow if self.modules else memory.copy_memory
         self._share_class_cells()
 
     def _share_class_cells(self) -> None:
@@ -108,8 +109,8 @@ class _Isolator(Copier):
             return kind(tensor.requires_grad, tensor.device, tensor.dtype)  # type: ignore[call-overload]
         if _dispatches(kind):
             return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        plain = tensor if kind in write_tracking.PLAIN_TENSORS else torch.Tensor.as_subclass(tensor, torch.Tensor)
-        clone = self._memory(plain) if write_tracking.is_plain(plain) else plain.detach().clone()
+        plain = tensor if kind in PLAIN_TENSORS else torch.Tensor.as_subclass(tensor, torch.Tensor)
+        clone = self._memory(plain) if memory.is_plain(plain) else plain.detach().clone()
         return private.make_subclass(kind, clone, tensor.requires_grad)
 
     def _fill_tensor(self, tensor: torch.Tensor, twin: torch.Tensor) -> None:
@@ -160,7 +161,7 @@ class _Isolator(Copier):
 def isolated(value: T) -> T:
     """Return a copy of a model or of a sample that can be run and written to without touching the original.
 
-    Inside ``lending()``, a model's large tensors share the original's memory until they are written to. The copy of an
+    Inside ``lending()``, the copies of a model share their large tensors until they are written to. The copy of an
     optimized model is not optimized.
     """
     return _Isolator(value).run()

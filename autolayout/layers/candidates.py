@@ -149,7 +149,7 @@ def _channels_last_refusal(partition: Partition, layer: Layer, root: nn.Module, 
 def build(
     partition: Partition, layer: Layer, choice: Choice, root: nn.Module, cache: WeightCache
 ) -> Callable[..., Any]:
-    """Return a function from the values of a layer's inputs to its result. Derived weights are added to ``cache``."""
+    """Return a function from the values of a layer's inputs to its result. Prepacked weights go into ``cache``."""
     analysis = partition.analysis
     if choice.implementation == TORCH:
         return compile_nodes(analysis, layer.inputs, layer.nodes, layer.output, root)

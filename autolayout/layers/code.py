@@ -56,6 +56,7 @@ def compile_nodes(
     values = {node: graph.placeholder(node.name) for node in inputs}
     used = [output, *(value for node in nodes for value in node.all_input_nodes)]
     for node in (*with_ancestors(analysis, filter(analysis.is_fixed, used)), *nodes):
-        values[node] = copy_node(graph, node, values.__getitem__)
+        if node not in values:
+            values[node] = copy_node(graph, node, values.__getitem__)
     graph.output(values[output])
     return functools.partial(compile_graph(graph)[0], root)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,12 +12,13 @@ import torch
 from torch import fx, nn
 
 from autolayout.capture.program import TensorMeta, tensor_meta
-from autolayout.core.layout import to_layout
+from autolayout.core.layout import to_channels_last, to_layout
 from autolayout.layers.code import compile_nodes, with_ancestors
 from autolayout.layers.implementation import Match
 from autolayout.layers.partition import Layer, Partition, inputs_of
-from autolayout.plan.records import INFERENCE, TRAINING, Choice
-from autolayout.weights.cache import Derived, WeightCache
+from autolayout.plan.records import CHANNELS_LAST, INFERENCE, TRAINING, Choice
+from autolayout.weights.cache import WeightCache
+from autolayout.weights.prepacked import PrepackedWeight
 
 
 def _look_up(module: Any, owners: list[str], name: str) -> Any:
@@ -46,9 +48,10 @@ class Site:
         is_image: Whether the result is a batch of images, with channels on its second axis.
         detail: What the pattern put in its Match.
         tuning: What ``tune`` returned; empty where nothing was timed.
-        caches_weights: False if the caller has forbidden keeping derived weights.
+        caches_weights: False if the caller has forbidden keeping prepacked weights.
         alone: True while the layer is being tried by itself, outside its graph.
         graph_key: An object that is the same for every site of one emitted graph.
+        cache_section: The part of the weight cache that it shares with its neighbours.
         is_accepted_by: Takes another implementation's name, and returns whether that one would accept this layer.
     """
 
@@ -63,12 +66,13 @@ class Site:
         is_accepted_by: Callable[[str], bool],
     ) -> None:
         self.is_accepted_by = is_accepted_by
-        self._partition, self._layer, self._match, self._root, self._cache = partition, layer, match, root, cache
+        self._partition, self._layer, self._match, self._root = partition, layer, match, root
         self.layout, self.tuning, self.detail = choice.layout, choice.tuning, match.detail
         self.nodes, self.inputs = match.nodes, inputs_of(partition.analysis, match.nodes)
         self.mode = TRAINING if partition.analysis.training else INFERENCE
         self.caches_weights, self.alone = cache.enabled, cache.for_one_layer
         self.graph_key: object = cache
+        self.cache_section = cache.sections[-1]
         self.output: TensorMeta = tensor_meta(match.output)  # type: ignore[assignment]
         self.input: TensorMeta = next(filter(None, map(tensor_meta, self.inputs)), self.output)
         self.is_image = match.output in partition.analysis.images
@@ -82,7 +86,8 @@ class Site:
     def cached(self, derive: Callable[[], Any]) -> Callable[[], Any]:
         """Return a function that gives ``derive()``, from the cache where it can.
 
-        The value is derived again whenever a parameter or buffer of ``modules`` changes, and on every call in training.
+        The value is derived again whenever a parameter or buffer of ``modules`` changes. It is derived on every call in
+        training, while those keep changing, and on a GPU unless the cache is frozen.
         """
         if self.mode == TRAINING:
             return derive
@@ -91,7 +96,8 @@ class Site:
             for path, module in zip(self._match.modules, self.modules, strict=True)
             for name, _ in (*module.named_parameters(), *module.named_buffers())
         ]
-        return self._cache.add(derive, [(path.rpartition(".")[0], self._attribute(path)) for path in paths])
+        sources = [(path.rpartition(".")[0], self._attribute(path)) for path in paths]
+        return self.cache_section.add(PrepackedWeight(lambda *_: derive(), sources))
 
     def _attribute(self, path: str) -> Callable[[], Any]:
         """Return a function that looks an attribute up from the root, on every call."""
@@ -111,28 +117,45 @@ class Site:
             return self._attribute(str(value.target))
         return compile_nodes(self._partition.analysis, [], [], value, self._root)
 
-    def derived(self, derive: Callable[..., Any], constants: Sequence[Any]) -> Derived:
+    def derived(
+        self,
+        derive: Callable[..., Any],
+        constants: Sequence[Any],
+        live: Callable[..., Any] | None = None,
+        prefers_live: bool = False,
+    ) -> PrepackedWeight:
         """Keep ``derive(*values)`` in the weight cache, and derive it again whenever a tensor behind it changes.
 
         Args:
-            derive: Takes the present values of ``constants``.
+            derive: Takes the present values of ``constants``, and must not write to them.
             constants: Constant nodes and literals.
+            live: Takes the same. See PrepackedWeight. It is used only if no constant is computed from others.
+            prefers_live: See PrepackedWeight.
 
         Returns:
-            An object whose ``value`` is the cached result, or None where the weights cannot be cached. Calling it gives
-            the result in either case.
+            An object whose ``value`` is the cached result, or None where nothing is kept, as for ``cached``. Calling it
+            gives the result in either case.
         """
-        readers = [self.reader(value) for value in constants]
-        nodes = with_ancestors(self._partition.analysis, [v for v in constants if isinstance(v, fx.Node)])
-        sources = []
-        for node in nodes:
-            # A tensor in a list attribute is an item of a node that is not itself a tensor.
-            first = node.all_input_nodes[:1]
-            stored = node.op == "get_attr" or (node.target is operator.getitem and self._is_container(first[0]))
-            if stored and tensor_meta(node):
-                owner = with_ancestors(self._partition.analysis, [node])[0].target
-                sources.append((str(owner).rpartition(".")[0], self.reader(node)))
-        return self._cache.add(lambda: derive(*[read() for read in readers]), sources)
+        analysis = self._partition.analysis
+        nodes = [value for value in constants if isinstance(value, fx.Node)]
+        stored = list(filter(self._is_stored_tensor, with_ancestors(analysis, nodes)))
+        owners = [str(with_ancestors(analysis, [node])[0].target).rpartition(".")[0] for node in stored]
+        computed = {node: compile_nodes(analysis, stored, [], node, self._root) for node in nodes if node not in stored}
+
+        def on_constants(function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
+            known = dict(zip(stored, tensors, strict=True))
+            known.update({node: compute(*tensors) for node, compute in computed.items()})
+            return function(*[known[value] if isinstance(value, fx.Node) else value for value in constants])
+
+        sources = list(zip(owners, map(self.reader, stored), strict=True))
+        read_live = None if live is None or any(map(tensor_meta, computed)) else functools.partial(on_constants, live)
+        weight = PrepackedWeight(functools.partial(on_constants, derive), sources, read_live, prefers_live)
+        return self.cache_section.add(weight)
+
+    def _is_stored_tensor(self, node: fx.Node) -> bool:
+        # A tensor in a list attribute is an item of a node that is not itself a tensor.
+        is_item = node.target is operator.getitem and self._is_container(node.all_input_nodes[0])
+        return (node.op == "get_attr" or is_item) and tensor_meta(node) is not None
 
     def _is_container(self, node: fx.Node) -> bool:
         return node.meta["info"].value is None
@@ -158,3 +181,21 @@ class Site:
         """Run the model's own operations after putting the inputs back in the original layout."""
         meta = map(tensor_meta, self.inputs)
         return self.unfused(*[to_layout(x, f.order) if f else x for x, f in zip(inputs, meta, strict=True)])
+
+    def through_torch(self, *inputs: Any) -> Any:
+        """Return the result of ``as_written`` in the kernel's layout. torch then raises what the original would."""
+        result = self.as_written(*inputs)
+        return to_channels_last(result) if self.layout == CHANNELS_LAST and self.is_image else result
+
+    def uncached(self, *inputs: Any) -> Any:
+        """Run the model's own operations the faster way, for a kernel that has no prepacked weight in this call."""
+        if self._filter_elements and inputs[0].numel() < self._filter_elements:
+            return self.through_torch(*inputs)
+        return self.unfused(*inputs)
+
+    @functools.cached_property
+    def _filter_elements(self) -> int:
+        """The size of the weights that torch would convert on every call, if it were given a channels_last input."""
+        constants = {value for node in self.nodes for value in node.all_input_nodes} - {*self.nodes, *self.inputs}
+        shapes = [meta.shape for meta in map(tensor_meta, constants) if meta and len(meta.shape) > 2]
+        return sum(math.prod(shape) for shape in shapes if shape[1] > 1 and math.prod(shape[2:]) > 1)

@@ -15,7 +15,7 @@ from autolayout.layers.code import Named, copy_node, with_ancestors
 from autolayout.layers.partition import Layer, Partition
 from autolayout.plan.records import AS_WRITTEN, CHANNELS_LAST, ORIGINAL, TORCH, Choice, Choices
 from autolayout.rewrite import fusion
-from autolayout.weights.cache import CacheMode, WeightCache
+from autolayout.weights.cache import CacheMode, Section, WeightCache
 
 _TO_CHANNELS_LAST = Named("to_channels_last", to_channels_last)
 _TO_LAYOUT = Named("to_layout", to_layout)
@@ -175,6 +175,12 @@ class _Emitter:
                         self.forms[member] = {ORIGINAL: self.forms[member][ORIGINAL]}
 
 
+def _add_refresh(graph: fx.Graph, section: Section) -> fx.Node:
+    node = graph.create_node("call_function", Named("refresh_weights", section))
+    node.meta["has_effect"] = True
+    return node
+
+
 def emit(partition: Partition, choices: Choices, root: nn.Module, cache_weights: CacheMode = True) -> Emitted:
     """Return the graph for a plan.
 
@@ -188,15 +194,18 @@ def emit(partition: Partition, choices: Choices, root: nn.Module, cache_weights:
     graph = emitter.graph
     for node in partition.program.graph.find_nodes(op="placeholder"):
         emitter.forms[node] = {ORIGINAL: graph.placeholder(node.name)}
-    refresh: Any = graph.create_node("call_function", Named("refresh_weights", emitter.cache))
-    refresh.meta["has_effect"] = True
-    last = refresh
+    refreshes = [_add_refresh(graph, emitter.cache.sections[0])]
+    last: Any = refreshes[0]
     for layer in partition.layers:
         emitter.layer(layer, choices.get(layer.name, AS_WRITTEN))
         while last.next.op != "root":
             last = last.next
             last.meta.update(layer=layer.name, has_effect=any(map(_has_effect, layer.nodes)))
+        if any(info(node).opaque for node in layer.nodes):  # it may write to a later layer's weights, or move them
+            last = _add_refresh(graph, emitter.cache.start_section())
+            refreshes.append(last)
+    for refresh, section in zip(refreshes, emitter.cache.sections, strict=True):
+        if not section.weights:
+            graph.erase_node(refresh)
     fusion.join_all(graph, partition)
-    if not emitter.cache:
-        graph.erase_node(refresh)
     return Emitted(graph, emitter.cache, emitter.conversions)

@@ -1,263 +1,220 @@
-"""A cache of derived weights (packed, folded, re-laid) that follows every write to their sources.
+"""The prepacked weights of one graph, kept in step with the weights that they are derived from.
 
-Three signs tell of a write: the source's address, its version counter, and the copy-on-write mark of ``marks``. A
-frozen cache does without the mark, so it works on any memory, but misses writes by ``.data`` or another process.
+On the host, each call compares a hash of every source's bytes, so it does not matter who wrote them or how. On an
+accelerator that would wait for the device, so nothing is kept there and each call derives what it needs. A frozen cache
+compares addresses and version counters instead, on any device.
 """
 
 from __future__ import annotations
 
-import bisect
+import operator
 import threading
-import time
-import warnings
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import Any, Final, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Final, Literal, TypeVar
 
 import torch
 from torch import nn
 
 from autolayout import devices, private
-from autolayout.core.arguments import tensors_in
 from autolayout.core.locks import REBUILDING
-from autolayout.errors import FallbackWarning
-from autolayout.weights import write_tracking
+from autolayout.weights import memory
+from autolayout.weights.prepacked import PrepackedWeight, Reading
 
 FROZEN: Final = "frozen"
 CacheMode = bool | Literal["frozen"]
-Source = tuple[str, Callable[[], torch.Tensor]]  # the path of the module that owns a tensor, and a function to read it
+T = TypeVar("T")
 
-_LONGEST_WRITE_S = 1.0
-_UNWATCHED = (
-    "autolayout runs {} layers, such as {!r}, without cached weights, and so more slowly: their memory is mapped from "
-    "a file, or shared with NumPy, another process or other tensors. If the weights will not change, optimize with "
-    'cache_weights="frozen". Otherwise optimize a copy.deepcopy of the model.'
-)
-
-
-def _private_file_mappings() -> list[tuple[int, int]]:
-    """Return the address ranges that are private mappings of files. Only Linux tells."""
-    try:
-        rows = [line.split() for line in Path("/proc/self/maps").read_text(errors="replace").splitlines()]
-    except OSError:
-        return []
-    ranges = [row[0].split("-") for row in rows if row[1].endswith("p") and row[4] != "0"]
-    return [(int(low, 16), int(high, 16)) for low, high in ranges]
+_CALLS_TO_REPAY = 32  # a value that serves fewer calls may have cost more to derive than it saved
+_TOLERATED_WASTE = 1  # so many of those in a row are accepted, as when a checkpoint is loaded after a first call
+_LONGEST_WAIT = 64  # calls without a change, after which weights that kept changing are cached again
+_SAMPLED_BYTES = 1024  # of each such weight, to tell whether it still changes. A miss costs only time
+_storage_size = operator.methodcaller("nbytes")
 
 
-def _may_be_mapped(tensor: torch.Tensor) -> bool:
-    if not (private.CAN_MARK and write_tracking.is_plain(tensor) and devices.of(tensor.device).is_host):
-        return False
-    return not (tensor.untyped_storage().resizable() or private.is_marked(tensor))
-
-
-def _move_mapped(tensors: Iterable[torch.Tensor]) -> None:
-    """Move memory-mapped weights, which cannot be marked, into ordinary memory."""
-    foreign = list(filter(_may_be_mapped, tensors))
-    ranges = _private_file_mappings() if foreign else []
-    for tensor in foreign:
-        at = bisect.bisect(ranges, (tensor.data_ptr(), float("inf")))
-        if at and tensor.data_ptr() < ranges[at - 1][1]:
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data = tensor.detach().clone()
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, (tuple, list)):
-        return sum(map(_size, value))
-    if isinstance(value, torch.Tensor):
-        return value.numel() * value.element_size()
-    return getattr(value, "nbytes", 0)
-
-
-class _Doubt(NamedTuple):
-    """A value was derived while another thread may have been in the middle of a write that leaves no sign behind."""
-
-    checksums: dict[int, tuple[int, int]]  # by the position of each source in doubt
-    until: float
-
-
-class Derived:
-    """One cached value. Calling it gives the value for the weights as they were at the last refresh.
-
-    Attributes:
-        value: The cached value, a new object after each derivation. None while it is derived on every call.
-    """
-
-    def __init__(self, derive: Callable[[], Any], sources: Sequence[Source]) -> None:
-        self.derive, self.sources = derive, sources
-        self.value: Any = None
-        self.kept: Any = None  # the value, also while a graph capture may not use it
-        self.tokens: list[tuple] | None = None  # the state of the sources that it was derived from
-        self.doubt: _Doubt | None = None
-        self.captured: dict[int, Any] = {}  # earlier values whose addresses a CUDA graph holds
-
-    def __call__(self) -> Any:
-        value = self.value
-        return self.derive() if value is None else value
-
-    def drop(self) -> None:
-        self.value = self.kept = self.tokens = self.doubt = None
-
-
-class _Fresh(NamedTuple):
+class _Watch:
     """What a call compares in order to skip the refresh."""
 
-    epoch: int | None  # None for a frozen cache
-    marked: list[torch.Tensor]
-    tensors: list[torch.Tensor]
-    addresses: list[object]
-    counted: list[torch.Tensor]  # those with a version counter
-    versions: list[int]
-    accelerators: list[devices.Device]
-    storages: list[Any]  # held, so that no address is reused
+    def __init__(self, readings: dict[PrepackedWeight, Reading]) -> None:
+        plain = [reading for reading in readings.values() if len(reading.aliases) == len(reading.tensors)]
+        self._tensors = [tensor for reading in plain for tensor in reading.tensors]
+        aliases = [alias for reading in plain for alias in reading.aliases]
+        self._addresses = list(map(private.address, aliases))
+        self._storages = [alias.untyped_storage() for alias in aliases]
+        self._sizes = list(map(_storage_size, self._storages))
+        self._counted: list[torch.Tensor] = []
+        self._versions: list[int] = []
+        pieces: list[memory.Piece] = []
+        digests: list[bytes] = []
+        self.sampled: list[memory.Piece] = []
+        for weight, reading in readings.items():
+            if weight.origin is not None:
+                self._counted += reading.counted(reading.tensors)
+                self._versions += reading.versions
+                pieces += reading.pieces()
+                digests += weight.origin.digests
+            elif weight.keeps_changing and reading.can_watch:
+                self.sampled += memory.pieces_of(reading.aliases, _SAMPLED_BYTES)
+        self._has_same_bytes = memory.comparison(pieces, digests)
+
+    def holds(self) -> bool:
+        """Return whether every value is up to date. Memory is read only once it is known to be where it was."""
+        return (
+            list(map(private.address, self._tensors)) == self._addresses
+            and list(map(_storage_size, self._storages)) == self._sizes
+            and list(map(private.version_counter, self._counted)) == self._versions
+            and self._has_same_bytes()
+        )
 
 
-class WeightCache:
-    """The derived weights of one graph. The graph calls it once, before anything else.
+class _Churn:
+    """Decides when weights change too often to be cached, as an EMA teacher's do, and when they have stopped."""
 
-    Args:
-        root: The module that the graph belongs to.
-        enabled: True, False or ``"frozen"``.
-        for_one_layer: Whether it serves a layer that is being tried by itself, and so should not warn.
+    def __init__(self) -> None:
+        self.calls = 0  # since a value was last derived
+        self._wasted = 0  # how many derivations in a row served too few calls
+        self._quiet_calls = 0
+        self._sample: list[bytes] = []
+
+    def note_change(self) -> bool:
+        """Note that cached values are out of date, and return whether to do without them for now."""
+        self._wasted = self._wasted + 1 if self.calls < _CALLS_TO_REPAY else 0
+        self._quiet_calls = 0
+        return self._wasted > _TOLERATED_WASTE
+
+    def has_stopped(self, pieces: list[memory.Piece]) -> bool:
+        """Return whether a sample of the changing weights has stayed the same. Each false alarm doubles the wait."""
+        sample = memory.digests_of(pieces)
+        self._quiet_calls = self._quiet_calls + 1 if sample == self._sample else 0
+        self._sample = sample
+        return self._quiet_calls >= min(2**self._wasted, _LONGEST_WAIT)
+
+
+class Section:
+    """The prepacked weights of layers between which no code of the user's runs. Calling it brings them up to date.
+
+    Attributes:
+        weights: The prepacked weights.
+        rebuilds: How many values it has derived.
+        memo: Whatever kernels compute from the values of several weights. A new dict replaces it when any changes.
     """
 
-    def __init__(self, root: nn.Module, enabled: CacheMode = True, for_one_layer: bool = False) -> None:
-        self._root, self.for_one_layer = root, for_one_layer
-        self.enabled, self.frozen = bool(enabled), enabled == FROZEN
+    def __init__(self, root: nn.Module, mode: CacheMode) -> None:
+        self._root, self._enabled, self._frozen = root, bool(mode), mode == FROZEN
+        self.weights: list[PrepackedWeight] = []
         self.rebuilds = 0
-        self._entries: list[Derived] = []
-        self._marked: list[torch.Tensor] = []
-        self._accelerators: list[devices.Device] = []
-        self._fresh: _Fresh | None = None
-        self._warned = False
-        weakref.finalize(self, write_tracking.unmark, self._marked).atexit = False
+        self.memo: dict[Any, Any] = {}
+        self._shared: dict[type, Any] = {}
+        self._per_call = threading.local()
+        self._watch: _Watch | None = None
+        self._churn = _Churn()
+        self._accelerators: set[devices.Device] = set()  # those that hold cached values
 
-    def __bool__(self) -> bool:
-        return bool(self._entries)
+    def add(self, weight: PrepackedWeight) -> PrepackedWeight:
+        """Keep a prepacked weight up to date, from the next call on. Returns it."""
+        self.weights.append(weight)
+        self._watch = None
+        return weight
 
-    def add(self, derive: Callable[[], Any], sources: Sequence[Source]) -> Derived:
-        """Cache ``derive()`` until one of the sources changes."""
-        self._entries.append(Derived(derive, sources))
-        self._fresh = None
-        return self._entries[-1]
+    def shared(self, kind: type[T]) -> T:
+        """Return the one instance of a class that its layers share."""
+        if kind not in self._shared:
+            self._shared[kind] = kind()
+        return self._shared[kind]
+
+    def once_per_call(self, compute: Callable[[], T]) -> T:
+        """Return ``compute()``, which runs once in each call. Threads do not share it, as their streams may differ."""
+        results = vars(self._per_call).setdefault("results", {})
+        if compute not in results:
+            results[compute] = compute()
+        return results[compute]
 
     def __call__(self) -> None:
-        """Bring every value up to date."""
-        fresh = self._fresh
-        if fresh is not None:
-            epoch, marked, tensors, addresses, counted, versions, accelerators, _ = fresh
-            if (
-                all(map(private.is_marked, marked))
-                and list(map(private.version_counter, counted)) == versions
-                and list(map(private.address, tensors)) == addresses
-                # The epoch is read last: another thread may have marked a written storage again in between.
-                and (epoch is None or epoch == write_tracking.epoch)
-                and not (accelerators and any(device.is_capturing() for device in accelerators))
-            ):
-                return
-        if self.enabled:
+        vars(self._per_call).clear()
+        if not self._enabled:
+            return
+        watch, churn = self._watch, self._churn
+        churn.calls += 1
+        if watch is None or not watch.holds() or any(device.is_capturing() for device in self._accelerators):
             with REBUILDING, torch.no_grad():
+                watch = self._refresh()
+        if watch is not None and watch.sampled and churn.has_stopped(watch.sampled):
+            with REBUILDING, torch.no_grad():
+                self._watch = None
+                for weight in self.weights:
+                    weight.keeps_changing = False
                 self._refresh()
 
-    def _refresh(self) -> None:
-        self._fresh = None
+    def _refresh(self) -> _Watch | None:
+        """Bring every value up to date. If this is interrupted, the next call does it again."""
+        self._watch, self.memo = None, {}
+        readings = self._read()
+        stale = [weight for weight, reading in readings.items() if self._is_stale(weight, reading)]
+        self._accelerators = {device for found in readings.values() if found.can_watch for device in found.accelerators}
+        if any(device.is_capturing() for device in self._accelerators):
+            self._prepare_capture(stale)
+            return None
+        changed = [weight for weight in stale if weight.origin is not None and not readings[weight].accelerators]
+        if changed and self._churn.note_change():
+            for weight in changed:
+                weight.keeps_changing = True
+                self._read_live(weight, readings[weight])
+            stale = [weight for weight in stale if not weight.keeps_changing]
+        if stale:
+            self._derive({weight: readings[weight] for weight in stale})
+        self.memo = {}
+        if any(weight.origin is None for weight in stale):  # it was written meanwhile
+            return None
+        self._watch = watch = _Watch(readings)
+        return watch
+
+    def _read(self) -> dict[PrepackedWeight, Reading]:
+        """Return the sources of the weights that may be cached or read live, and drop the values of the others."""
         modules = self._root.named_modules(remove_duplicate=False)
         sharded = {path for path, module in modules if private.managed_by_fsdp(module)}
-        sources = {}
-        for entry in self._entries:
-            if sharded.isdisjoint(path for path, _ in entry.sources):
-                sources[entry] = [read() for _, read in entry.sources]
-            else:
-                entry.drop()
-        tensors = {id(tensor): tensor for found in sources.values() for tensor in found}
-        places = map(devices.of, {tensor.device for tensor in tensors.values()})
-        self._accelerators = [device for device in places if not device.is_host]
-        if any(device.is_capturing() for device in self._accelerators):
-            self._prepare_capture(sources)
-            return
-        if not self.frozen:
-            write_tracking.follow_optimizers()
-            _move_mapped(tensors.values())
-        # The signs are read before anything is derived, so that a write from now on shows at the next call.
-        plain = list(filter(write_tracking.is_plain, tensors.values()))
-        counted = [tensor for tensor in plain if not tensor.is_inference()]
-        versions = list(map(private.version_counter, counted))
-        addresses, storages = list(map(private.address, plain)), [tensor.untyped_storage() for tensor in plain]
-        rebuilds = self.rebuilds
-        uncached = [entry for entry, found in sources.items() if not self._update(entry, found)]
-        if self.rebuilds != rebuilds:
-            for device in self._accelerators:
-                device.synchronize_stream()  # a call on another stream may come next
-        self._keep_marks([found for entry, found in sources.items() if entry.tokens is not None and not self.frozen])
-        if all(entry.doubt is None for entry in self._entries):
-            epoch = None if self.frozen else write_tracking.epoch
-            marked = list(self._marked)
-            self._fresh = _Fresh(epoch, marked, plain, addresses, counted, versions, self._accelerators, storages)
-        self._warn(uncached)
+        readings = {}
+        for weight in self.weights:
+            if sharded.isdisjoint(path for path, _ in weight.sources):
+                reading = Reading(weight.read(), self._frozen)
+                if self._frozen or not reading.accelerators:
+                    readings[weight] = reading
+                    continue
+            weight.set_uncached()
+        return readings
 
-    def _tokens(self, tensors: list[torch.Tensor]) -> list[tuple] | None:
-        """Return something that differs after a write to any of the tensors, or None if they cannot be watched."""
-        if not all(map(write_tracking.is_plain if self.frozen else write_tracking.can_mark, tensors)):
-            return None
-        tokens = []
-        for tensor in tensors:
-            # A reference to a storage equals another only while that storage lives, however addresses are reused.
-            mark = weakref.ref(tensor.untyped_storage()) if self.frozen else write_tracking.mark(tensor)
-            if mark is None:
-                return None
-            place = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-            tokens.append((mark, private.version(tensor), place))
-        return tokens
-
-    def _update(self, entry: Derived, tensors: list[torch.Tensor]) -> bool:
-        """Derive one value again if its sources have changed. Return False if it cannot be cached."""
-        tokens = self._tokens(tensors)
-        if tokens is None:
-            entry.drop()
+    def _is_stale(self, weight: PrepackedWeight, reading: Reading) -> bool:
+        """Return whether a weight has to be derived. One that is not to be cached gets its live value, or none."""
+        if not reading.can_watch:
+            weight.set_uncached()
             return False
-        if tokens == entry.tokens and _passes_doubt(entry, tensors):
-            entry.value = entry.kept
-            return True
-        if entry.kept is not None:
+        if weight.keeps_changing or (weight.prefers_live and not self._frozen and weight.origin is None):
+            self._read_live(weight, reading)
+            return weight.value is None and not weight.keeps_changing
+        return not weight.is_current(reading)
+
+    def _read_live(self, weight: PrepackedWeight, reading: Reading) -> None:
+        weight.set_uncached(None if weight.live is None else weight.live(*reading.aliases))
+
+    def _derive(self, readings: dict[PrepackedWeight, Reading]) -> None:
+        if any(weight.value is not None for weight in readings):
             self._wait_for_readers()
-        entry.drop()
-        # An operator clears the mark before it writes. One on ``.data`` gives no sign when it ends, but it holds an
-        # alias until then.
-        racy = threading.active_count() > 1 and not (self.frozen or self._accelerators)
-        suspects = {at for at, tensor in enumerate(tensors) if racy and not private.is_sole_user(tensor)}
-        checksums = list(map(write_tracking.checksum, tensors)) if racy else []
-        value = entry.derive()
-        self.rebuilds += 1
-        for at, tensor in enumerate(tensors):
-            if not (self.frozen or private.is_marked(tensor)):
-                # Deriving may have asked for a writable pointer without writing. Or a write has begun.
-                tokens[at] = (write_tracking.mark(tensor), *tokens[at][1:])
-                suspects.add(at)
-        if racy and suspects:
-            entry.doubt = _Doubt({at: checksums[at] for at in suspects}, time.monotonic() + _LONGEST_WRITE_S)
-        for held in entry.captured.values():
-            _overwrite(held, value)
-        entry.value = entry.kept = value
-        entry.tokens = tokens
-        return True
+        for weight, reading in readings.items():
+            weight.update(reading)
+            self.rebuilds += 1
+        self._churn.calls = 0
+        for device in self._accelerators:
+            device.synchronize_stream()  # a call on another stream may come next
 
-    def _prepare_capture(self, sources: dict[Derived, list[torch.Tensor]]) -> None:
-        """Have a CUDA graph record the derivations, so that its replays follow the weights as the original's would.
+    def _prepare_capture(self, stale: list[PrepackedWeight]) -> None:
+        """Let a CUDA graph record the addresses of the cached values, which then stay alive and are updated in place.
 
-        A frozen cache lets it record the addresses of its values instead, and keeps those alive and up to date.
+        In place of a value that is out of date, the graph records its derivation.
         """
-        for entry, tensors in sources.items():
-            if self.frozen and entry.kept is not None and self._tokens(tensors) == entry.tokens:
-                entry.value = entry.captured[id(entry.kept)] = entry.kept
-            else:
-                entry.value = None
-
-    def _keep_marks(self, groups: list[list[torch.Tensor]]) -> None:
-        watched = {id(tensor): tensor for tensors in groups for tensor in tensors}
-        write_tracking.unmark([tensor for tensor in self._marked if id(tensor) not in watched])
-        self._marked[:] = watched.values()
+        for weight in self.weights:
+            if weight.value is not None:
+                weight.captured[id(weight.value)] = weight.value
+        for weight in stale:
+            weight.set_uncached()
+        self.memo = {}
 
     def _wait_for_readers(self) -> None:
         """Wait for kernels on other streams, which may still be reading a value that is about to be freed."""
@@ -265,49 +222,65 @@ class WeightCache:
             if not device.is_capturing():
                 device.synchronize()
 
-    def _warn(self, uncached: list[Derived]) -> None:
-        if uncached and not (self.for_one_layer or self.frozen or self._warned):
-            self._warned = True
-            message = _UNWATCHED.format(len(uncached), uncached[0].sources[0][0])
-            warnings.warn(message, FallbackWarning, stacklevel=3)
+    def clear(self) -> None:
+        """Free the values. The next call derives them again."""
+        with REBUILDING:
+            self._watch = None
+            if any(weight.value is not None for weight in self.weights):
+                self._wait_for_readers()
+            for weight in self.weights:
+                weight.set_uncached()
+                weight.keeps_changing = False
+            self.memo, self._per_call, self._churn = {}, threading.local(), _Churn()
+
+
+class WeightCache:
+    """The prepacked weights of one graph. Calling it brings all of them up to date.
+
+    Args:
+        root: The module that the graph belongs to.
+        mode: True, False or ``"frozen"``.
+        for_one_layer: Whether it serves a layer that is being tried by itself.
+
+    Attributes:
+        sections: In the graph's order. Layers add their weights to the last.
+    """
+
+    def __init__(self, root: nn.Module, mode: CacheMode = True, for_one_layer: bool = False) -> None:
+        self._root, self._mode, self.for_one_layer = root, mode, for_one_layer
+        self.enabled, self.frozen = bool(mode), mode == FROZEN
+        self.sections = [Section(root, mode)]
+
+    def __bool__(self) -> bool:
+        return any(section.weights for section in self.sections)
+
+    def __call__(self) -> None:
+        for section in self.sections:
+            section()
+
+    def start_section(self) -> Section:
+        """Start a section for the layers after a hook or other code that may write to their weights. Returns it."""
+        self.sections.append(Section(self._root, self._mode))
+        return self.sections[-1]
+
+    def _weights(self) -> list[PrepackedWeight]:
+        return [weight for section in self.sections for weight in section.weights]
+
+    @property
+    def rebuilds(self) -> int:
+        """How many values have been derived and cached."""
+        return sum(section.rebuilds for section in self.sections)
 
     @property
     def is_captured(self) -> bool:
         """Whether a CUDA graph reads these values, and so may be replayed without calling the cache."""
-        return any(entry.captured for entry in self._entries)
+        return any(weight.captured for weight in self._weights())
 
     def clear(self) -> None:
-        """Free the values and clear the marks. The next call derives everything again."""
-        with REBUILDING:
-            self._fresh = None
-            if any(entry.kept is not None for entry in self._entries):
-                self._wait_for_readers()
-            for entry in self._entries:
-                entry.drop()
-            self._keep_marks([])
+        """Free the values. The next call derives them again."""
+        for section in self.sections:
+            section.clear()
 
     def nbytes(self) -> int:
         """Return the size of the cached values."""
-        return sum(_size(entry.kept) for entry in self._entries)
-
-
-def _passes_doubt(entry: Derived, tensors: list[torch.Tensor]) -> bool:
-    """Return whether a value's sources still hold what it was derived from, and end the doubt once no write can run."""
-    if entry.doubt is None:
-        return True
-    checksums, until = entry.doubt
-    over = all(private.is_sole_user(tensors[at]) for at in checksums) or time.monotonic() > until
-    if any(write_tracking.checksum(tensors[at]) != checksum for at, checksum in checksums.items()):
-        return False
-    if over:
-        entry.doubt = None
-    return True
-
-
-def _overwrite(old: Any, new: Any) -> None:
-    """Copy a value into an earlier one of the same form."""
-    with torch.inference_mode():
-        for target, source in zip(tensors_in(old), tensors_in(new), strict=False):
-            alike = (target.shape, target.dtype, target.device) == (source.shape, source.dtype, source.device)
-            if alike and private.address(target) != private.address(source):
-                target.copy_(source)
+        return sum(weight.nbytes() for weight in self._weights())

@@ -20,7 +20,6 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from autolayout import private
 from autolayout.copies.copy_on_write import lending
 from autolayout.copies.fingerprint import fingerprint
 from autolayout.copies.isolated import clone_tensor, isolated
@@ -198,6 +197,9 @@ def test_a_tensor_keeps_its_class_strides_and_attributes():
     assert torch.equal(clone, tensor) and clone.tags is not tensor.tags and clone.data_ptr() != tensor.data_ptr()
 
 
+is_lazy_clone = torch._C._is_cow_tensor
+
+
 def wide():
     return nn.Sequential(conv(32, 32), nn.ReLU(), conv(32, 32)).eval()
 
@@ -210,19 +212,20 @@ def test_lent_weights_are_shared_until_written_and_come_back_as_they_were():
         reader, writer = isolated(model), isolated(model)
         reader(image(channels=32)).sum().backward()
         writer[0].weight.data.neg_()
-        assert private.is_marked(reader[0].weight) and not private.is_marked(writer[0].weight)
-    assert not private.is_marked(weight) and weight.data_ptr() == address
+        assert is_lazy_clone(reader[0].weight) and not is_lazy_clone(writer[0].weight)
+        assert not is_lazy_clone(weight)
+    assert not is_lazy_clone(weight) and weight.data_ptr() == address
     assert before.difference(fingerprint(model)) is None
     weight.data.neg_()
     assert torch.equal(reader[0].weight, -weight) and torch.equal(writer[0].weight, weight)
 
 
-def test_weights_with_an_outside_alias_are_not_lent_themselves():
+def test_a_copy_does_not_follow_the_original_and_a_later_one_is_up_to_date():
     model = wide()
     view = model[0].weight.detach().numpy()
     with lending():
         twins = [isolated(model) for _ in range(2)]
-        assert not private.is_marked(model[0].weight) and all(private.is_marked(twin[0].weight) for twin in twins)
+        assert not is_lazy_clone(model[0].weight) and all(is_lazy_clone(twin[0].weight) for twin in twins)
         view[:] = 0
         assert twins[0][0].weight.any() and not isolated(model)[0].weight.any()
 

@@ -353,7 +353,7 @@ def install():
     from autolayout import devices, private
     from autolayout.core import arguments
     from autolayout.profiling import session
-    from autolayout.weights import write_tracking
+    from autolayout.weights import memory
 
     torch._C._ensureCUDADeviceGuardSet()
     library = torch.library.Library("aten", "IMPL")
@@ -388,9 +388,8 @@ def install():
     for name, module in list(sys.modules.items()):
         if name.startswith("autolayout") and "PLAIN_TENSORS" in vars(module):
             module.PLAIN_TENSORS = (*module.PLAIN_TENSORS, OnGpu)
-    assert OnGpu in arguments.PLAIN_TENSORS and OnGpu in write_tracking.PLAIN_TENSORS
-    for name in ("mark", "is_marked", "address"):
-        setattr(private, name, _through_host(getattr(private, name)))
+    assert OnGpu in arguments.PLAIN_TENSORS and OnGpu in memory.PLAIN_TENSORS
+    private.address = _through_host(private.address)
     return library
 
 

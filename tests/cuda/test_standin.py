@@ -16,7 +16,7 @@ from autolayout.profiling import clock, session
 from tests.cuda import standin
 from tests.cuda.child import scenario
 from tests.cuda.standin import OnGpu, gpu
-from tests.support import Between, Net, assert_close, assert_fast, conv, convolutions_of, image, layers_of, plan_of
+from tests.support import Between, Net, assert_close, assert_fast, conv, convolutions_of, image, layers_of
 
 AMPLE = 300  # seconds of budget: the stand-in's clock is steady, so measuring ends long before
 
@@ -60,7 +60,6 @@ def test_a_measured_plan_removes_the_transposes(dtype):
     assert_fast(fast)
     assert report.before["transposes"]["count"] > 0 == report.after["transposes"]["count"]
     assert report.data["environment"]["device_name"] == "stand-in"
-    assert plan_of(fast)["cached_weight_bytes"] > 0
     assert all(was_timed(layer) for layer in layers_of(fast) if layer["ops"][0] == "conv2d")
 
 
@@ -223,22 +222,6 @@ def test_a_call_does_not_wait_for_the_device():
         fast(x)
     assert gpu.synchronizations == before
     assert_fast(fast)
-
-
-@pytest.mark.parametrize("cache_weights", [True, "frozen"])
-@scenario
-def test_a_captured_call_holds_no_cached_weight_unless_they_are_frozen(cache_weights):
-    model, x = Net(), image()
-    fast, _ = optimized(model, strategy="channels_last", cache_weights=cache_weights)
-    with torch.no_grad():
-        fast(OnGpu(x))
-        with standin.kernels() as usual:
-            fast(OnGpu(x))
-        with standin.capturing(), standin.kernels() as captured:
-            got = fast(OnGpu(x))
-        assert_close(got.host, model(x))
-    assert captured == usual if cache_weights == "frozen" else len(captured) > len(usual)
-    assert autolayout.fallbacks(fast) == {}
 
 
 @scenario

@@ -1,104 +1,168 @@
-"""The weight cache follows every write. A frozen one works on any memory."""
+"""The weight cache by itself: it follows every write, on any memory, whatever happens during a refresh."""
 
-import copy
 import ctypes
 import os
-import pickle
 import signal
+import sys
 import threading
-import warnings
 
 import pytest
 import torch
 from torch import nn
 
-import autolayout
 from autolayout import devices
-from autolayout.rewrite.module import runners
 from autolayout.weights.cache import WeightCache
-from tests.support import Net, assert_close, assert_fast, assert_same, forced, image
+from autolayout.weights.prepacked import PrepackedWeight
 
 
-def doubling(mode=True, before=lambda: None, after=lambda: None):
+def doubling(mode=True, before=lambda: None, after=lambda: None, reads_copy=True):
     """A weight, a cache that holds twice its value, and a function that reads that as a graph would."""
     layer = nn.Linear(4, 4)
 
-    def derive():
+    def derive(weight):
         before()
-        value = layer.weight * 2
+        value = (weight if reads_copy else layer.weight) * 2
         after()
         return value
 
     cache = WeightCache(layer, mode)
-    derived = cache.add(derive, [("", lambda: layer.weight)])
+    prepacked = cache.sections[0].add(PrepackedWeight(derive, [("", lambda: layer.weight)]))
 
     def read():
         cache()
         with torch.no_grad():
-            return derived()
+            return prepacked()
 
     return layer.weight, cache, read
 
 
-def zero(address, weight):
-    ctypes.memset(address, 0, weight.nbytes)
+def once(action):
+    pending = [action]
+    return lambda: pending and pending.pop()()
 
 
-@pytest.fixture
-def other_thread():
-    done = threading.Event()
-    thread = threading.Thread(target=done.wait)
-    thread.start()
-    yield
-    done.set()
-    thread.join()
+def is_cached(read):
+    return read() is read()
 
 
-def test_a_write_that_only_bumps_the_version():
-    weight, _, read = doubling()
-    address = weight.data_ptr()
-    assert read().any()
-    zero(address, weight)
-    torch.autograd.graph.increment_version(weight)
-    assert not read().any()
-
-
-def test_an_optimizer_that_leaves_no_sign():
-    weight, _, read = doubling()
-    address = weight.data_ptr()
-
-    class Fused(torch.optim.SGD):
-        def step(self):
-            zero(address, weight)
-
-    assert read().any()
-    weight.grad = torch.ones(4, 4)
-    Fused([weight]).step()
-    assert not read().any()
-
-
-def test_a_write_through_data_that_was_under_way_during_a_call(other_thread):
+def test_a_write_through_a_raw_pointer():
     weight, cache, read = doubling()
-    alias = weight.data
-    address = alias.data_ptr()  # the operator has its pointer
-    assert read().any()
-    zero(address, weight)
-    del alias
-    assert not read().any()
+    address = weight.data_ptr()
+    assert read().any() and is_cached(read)
+    ctypes.memset(address, 0, weight.nbytes)
+    assert not read().any() and is_cached(read) and cache.rebuilds == 2
+
+
+def test_the_same_bytes_at_another_address_are_not_derived_again():
+    weight, cache, read = doubling()
+    first = read()
+    weight.data = weight.data.clone()
+    assert read() is first
+    weight.data.neg_()
+    assert torch.equal(read(), -first) and cache.rebuilds == 2
+
+
+@pytest.mark.parametrize("reads_copy", [True, False])
+def test_a_write_during_a_derivation_that_is_undone_later(reads_copy):
+    weight, _, read = doubling(before=once(lambda: weight.data.neg_()), reads_copy=reads_copy)
     read()
-    assert cache.rebuilds == 2
+    weight.data.neg_()
+    assert torch.equal(read(), weight * 2) and is_cached(read)
 
 
-def test_a_write_through_data_that_begins_during_a_derivation(other_thread):
-    writes = [lambda: weight.data.zero_()]
-    weight, _, read = doubling(after=lambda: writes and writes.pop()())
+def test_a_write_that_is_undone_within_the_derivation():
+    weight, _, read = doubling(before=once(lambda: weight.data.neg_()), after=once(lambda: weight.data.neg_()))
+    read()
+    assert torch.equal(read(), weight * 2) and is_cached(read)
+
+
+def test_a_write_at_the_end_of_a_derivation():
+    weight, _, read = doubling(after=once(lambda: weight.data.zero_()))
     assert read().any()
     assert not read().any()
 
 
-def test_a_derivation_that_asks_for_a_writable_pointer_runs_once(other_thread):
-    weight, cache, read = doubling(before=lambda: weight.data_ptr())
-    assert read() is read() is read() and cache.rebuilds == 1
+def interrupted(function, nth):
+    """Raise KeyboardInterrupt at the nth line that the cache runs. Returns whether it got that far."""
+    lines = iter(range(nth))
+
+    def trace(frame, event, argument):
+        if f"autolayout{os.sep}weights" not in frame.f_code.co_filename:
+            return None
+        if event == "line" and next(lines, None) is None:
+            raise KeyboardInterrupt
+        return trace
+
+    outer = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(outer)
+        torch.set_grad_enabled(True)
+    return False
+
+
+@pytest.mark.parametrize("undone", [False, True])
+@pytest.mark.parametrize("changes", [1, 2])  # the second makes it stop caching
+def test_an_interrupted_refresh_leaves_nothing_stale(changes, undone, monkeypatch):
+    monkeypatch.setattr("autolayout.weights.cache.REBUILDING", threading.RLock())  # a trace function can leave it held
+    for nth in range(10_000):
+        weight, cache, read = doubling()
+        for _ in range(changes):
+            read()
+            weight.data.neg_()
+        if not interrupted(cache, nth):
+            break
+        if undone:
+            weight.data.neg_()
+        assert torch.equal(read(), weight * 2), nth
+    assert 20 < nth < 9_999
+
+
+@pytest.mark.parametrize("mode", [True, "frozen"])
+def test_a_storage_that_was_freed_is_not_read(mode):
+    weight, cache, read = doubling(mode)
+    weight.data = torch.randn(2048, 2048)  # large enough to go back to the system
+    kept = read() / 2
+    weight.untyped_storage().resize_(0)
+    cache()
+    assert cache.nbytes() == 0
+    weight.untyped_storage().resize_(kept.nbytes)
+    weight.data.copy_(-kept)
+    assert torch.equal(read(), -2 * kept) and is_cached(read)
+
+
+def test_weights_that_keep_changing_are_not_cached_until_they_stop():
+    weight, cache, read = doubling()
+    for _ in range(20):
+        weight.data.add_(1)
+        assert torch.equal(read(), weight * 2)
+    assert cache.rebuilds == 2 and not is_cached(read)
+    for _ in range(4):
+        read()
+    assert is_cached(read) and cache.rebuilds == 3
+    weight.data.neg_()
+    assert torch.equal(read(), weight * 2)
+
+
+@pytest.mark.parametrize("period", [2, 5, 20])
+def test_weights_that_change_every_few_calls_are_seldom_derived(period):
+    weight, cache, read = doubling()
+    for call in range(400):
+        if call % period == 0:
+            weight.data.add_(1)
+        assert torch.equal(read(), weight * 2)
+    assert cache.rebuilds <= 5
+
+
+def test_weights_that_seldom_change_are_always_cached():
+    weight, _, read = doubling()
+    for _ in range(4):
+        weight.data.add_(1)
+        assert all(is_cached(read) for _ in range(20))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -118,6 +182,19 @@ def test_a_fork_during_a_derivation():
     assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_frozen_cache_sees_a_write_in_place_and_a_move(inference):
+    with torch.inference_mode(inference), torch.no_grad():
+        weight, cache, read = doubling("frozen")
+        first = read()
+        weight.neg_()
+        assert torch.equal(read(), -first)
+        cache.clear()
+        read()
+        weight.data = -weight
+        assert torch.equal(read(), first) and is_cached(read)
+
+
 class Accelerator(devices.Device):
     capturing, waits = False, 0
 
@@ -128,6 +205,8 @@ class Accelerator(devices.Device):
         assert not self.capturing
         self.waits += 1
 
+    synchronize = synchronize_stream
+
 
 @pytest.fixture
 def accelerator(monkeypatch):
@@ -136,13 +215,13 @@ def accelerator(monkeypatch):
     return device
 
 
-def test_a_graph_capture_records_the_derivation(accelerator):
-    _, cache, read = doubling()
-    cached = read()
-    accelerator.capturing = True
-    assert read() is not cached and read() is not read()
-    accelerator.capturing = False
-    assert read() is cached and cache.rebuilds == accelerator.waits == 1
+def test_on_an_accelerator_every_call_derives_and_none_waits(accelerator):
+    weight, cache, read = doubling()
+    for accelerator.capturing in (False, True, False):
+        weight.data.neg_()
+        assert torch.equal(read(), weight * 2) and not is_cached(read)
+    cache.clear()
+    assert accelerator.waits == 0
 
 
 def test_what_a_graph_captured_from_a_frozen_cache_stays_alive_and_follows_a_refresh(accelerator):
@@ -154,76 +233,15 @@ def test_what_a_graph_captured_from_a_frozen_cache_stays_alive_and_follows_a_ref
     weight.data.neg_()
     cache.clear()
     assert read() is not cached and cache.is_captured
-    assert_close(cached, weight.detach() * 2)
+    assert torch.equal(cached, weight * 2)
 
 
-def test_mapped_weights_where_the_system_does_not_list_its_mappings(tmp_path, monkeypatch):
-    safetensors = pytest.importorskip("safetensors.torch")
-    monkeypatch.setattr("autolayout.weights.cache._private_file_mappings", list)
-    safetensors.save_file({"weight": torch.randn(4, 4)}, tmp_path / "weights")
-    weight, _, read = doubling()
-    weight.data = safetensors.load_file(tmp_path / "weights")["weight"]
-    with pytest.warns(autolayout.FallbackWarning, match="mapped from a file.*frozen"):
-        assert read() is not read()
+def test_a_capture_records_the_derivation_of_a_frozen_value_that_is_out_of_date(accelerator):
     weight, _, read = doubling("frozen")
-    weight.data = safetensors.load_file(tmp_path / "weights")["weight"]
-    assert read() is read()
-
-
-def rebuilds(fast):
-    return sum(runner.cache.rebuilds for runner in runners(fast) if runner.cache is not None)
-
-
-@pytest.fixture(scope="module")
-def frozen():
-    return forced(Net().eval(), image(), cache_weights="frozen")
-
-
-def doubled(model):
-    return {name: tensor * 2 for name, tensor in model.state_dict().items()}
-
-
-REFRESHES = {
-    "load": lambda model: model.load_state_dict(doubled(model)),
-    "load_a_part": lambda model: model.stem.load_state_dict(doubled(model.stem)),
-    "assign": lambda model: model.load_state_dict(doubled(model), assign=True),
-    "to": lambda model: (model.stem[0].weight.data.neg_(), model.to("cpu")),
-    "train": lambda model: (model.stem[0].weight.data.neg_(), model.train().eval()),
-}
-
-
-@pytest.mark.parametrize("name", REFRESHES)
-def test_a_frozen_pickle_is_cached_in_shared_memory_and_refreshes(frozen, name):
-    fast = pickle.loads(pickle.dumps(frozen)).share_memory()
-    twin = copy.deepcopy(autolayout.unwrap(fast))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", autolayout.FallbackWarning)
-        assert_same(fast, twin, image())
-        first = rebuilds(fast)
-        assert_same(fast, twin, image())
-        assert rebuilds(fast) == first > 0
-        for model in (fast, twin):
-            REFRESHES[name](model)
-        assert_same(fast, twin, image())
-    assert_fast(fast)
-
-
-def serve(fast, x, want):
-    warnings.simplefilter("error", autolayout.FallbackWarning)
-    torch.set_num_threads(1)
+    read()
     with torch.no_grad():
-        for _ in range(2):
-            assert_close(fast(x), want)
-    assert fast.stem[0].weight.is_shared() and any(runner.nbytes() for runner in runners(fast))
-    assert_fast(fast)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
-def test_a_frozen_model_in_a_worker(frozen, start):
-    fast, x = copy.deepcopy(frozen).share_memory(), image()
-    want = autolayout.unwrap(fast)(x).detach()
-    worker = torch.multiprocessing.get_context(start).Process(target=serve, args=(fast, x, want), daemon=True)
-    worker.start()
-    worker.join(120)
-    assert worker.exitcode == 0
+        weight.neg_()
+    accelerator.capturing = True
+    assert torch.equal(read(), weight * 2) and not is_cached(read)
+    accelerator.capturing = False
+    assert is_cached(read)

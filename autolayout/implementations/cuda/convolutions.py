@@ -252,6 +252,8 @@ def _build_cudnn(site: Site) -> Callable[..., Any]:
 
 def add_entries() -> None:
     """Register this file's implementations."""
+    # Some of cuDNN's fused engines are slow, so triton_conv comes later and is preferred. Without Triton, this is the
+    # only kernel that launches less than the model's own operators.
     register(
         "cudnn_conv",
         conv_patterns.CONVOLUTION,
@@ -260,7 +262,6 @@ def add_entries() -> None:
         modes=INFERENCE,
         check=_check_cudnn,
         available=_why_no_cudnn,
-        default=False,  # some of its engines are many times slower than the plain convolution
         purpose="The convolution with its folded norm, residual and ReLU as one cuDNN call.",
     )
     register(

@@ -164,10 +164,7 @@ def _result_type(site: Site) -> torch.dtype:
 
 
 def _weights(site: Site, convolved: torch.dtype) -> Callable[[], tuple]:
-    """Return a function that gives the convolution's weight and bias, and the norm's gain and offset, or None for each.
-
-    In inference they are cached copies, because handing a parameter's address to a kernel would count as a write.
-    """
+    """Return a function that gives the convolution's weight and bias and the norm's gain and offset, or Nones."""
     block: _Block = site.detail
     weight, bias = conv_operands(block.convolution)[1:] if block.convolution else (None, None)
     constants = (weight, bias, block.chain.weight, block.chain.bias)
@@ -178,16 +175,13 @@ def _weights(site: Site, convolved: torch.dtype) -> Callable[[], tuple]:
             weight, bias = to_layout(weight, channels_last(weight.dim()), convolved), bias.unsqueeze(0)
         return weight, bias, gain, offset
 
-    def derive(*values: Any) -> tuple:
-        return arrange(*[None if value is None else value.detach().clone() for value in values])
-
     def read() -> tuple:
         return arrange(*[reader() for reader in readers])
 
     if site.mode == TRAINING or not any(constants):
         return read
-    derived = site.derived(derive, constants)
-    return lambda: derived.value or read()
+    prepacked = site.derived(arrange, constants)
+    return lambda: prepacked.value or read()
 
 
 def _operand(site: Site, node: fx.Node | None) -> Callable[[tuple], Any]:

@@ -8,10 +8,12 @@ The ``training`` package holds the layers that run under autograd.
 """
 
 from autolayout.implementations.native import training
-from autolayout.implementations.native.ops import moves, norms, pointwise, pools, products
+from autolayout.implementations.native.ops import moves, norms, pointwise, pools, products, weights
+from autolayout.weights import memory
 
 
 def add_entries() -> None:
-    """Register the native implementations."""
+    """Register the native implementations, and offer the weight cache the native hash."""
+    memory.use_hash_kernel(weights.hash_kernel)
     for family in (pointwise, moves, pools, norms, products, training):
         family.add_entries()

@@ -47,6 +47,7 @@ Pack = _struct(
     "Pack", "pointer packed source", "i64 groups outputs inputs taps group_stride output_stride input_stride",
     "pointer tap_offsets",
 )  # fmt: skip
+Hashing = _struct("Hashing", "pointer pieces", "i64 count", "pointer hashes")
 
 # csrc/inference
 ABSOLUTE, ARENA, FIRST_TENSOR = _enum("ABSOLUTE ARENA FIRST_TENSOR")

@@ -12,7 +12,6 @@ import torch
 from torch import fx
 
 from autolayout.capture.program import TensorMeta, info, tensor_meta, values_in
-from autolayout.core.layout import to_channels_last
 from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.planner import views
 from autolayout.implementations.native.planner.builder import Builder
@@ -22,8 +21,8 @@ from autolayout.implementations.registry import register
 from autolayout.layers.implementation import FusionGroup, GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind
 from autolayout.layers.site import Site
-from autolayout.plan.records import CHANNELS_LAST, INFERENCE
-from autolayout.weights.cache import Derived
+from autolayout.plan.records import INFERENCE
+from autolayout.weights.prepacked import PrepackedWeight
 
 # Timed alone, a layer pays for a call from Python and a fresh result. Inside a region it pays for neither, and a layer
 # of another kind in its place would cut the region in two.
@@ -36,21 +35,25 @@ class NativeLayer:
     Args:
         site: Where it runs.
         plan: See ``RegionStep.plan``. Its operands are the site's inputs.
-        derived: Where its weights come from, if it has any.
+        prepacked: Where its weights come from, if it has any.
         ignores_layout: Whether torch's own operators for it are as good in channels_last, should they have to run.
     """
 
     def __init__(
-        self, site: Site, plan: Callable[..., Any], derived: Derived | None = None, ignores_layout: bool = False
+        self,
+        site: Site,
+        plan: Callable[..., Any],
+        prepacked: PrepackedWeight | None = None,
+        ignores_layout: bool = False,
     ) -> None:
-        self.plan, self.derived = plan, derived
+        self.plan, self.prepacked = plan, prepacked
         # Not a method: a Region that held this object would make a cycle, and delay freeing the weights.
-        self.through_torch = functools.partial(_through_torch, site, derived if ignores_layout else None)
+        self.through_torch = functools.partial(_through_torch, site, prepacked if ignores_layout else None)
         self._inputs = len(site.inputs)
 
     def step(self, operands: tuple[int, ...]) -> RegionStep:
         """Return it as a step that takes the values with these numbers."""
-        return RegionStep(operands, self.plan, self.through_torch, self.derived)
+        return RegionStep(operands, self.plan, self.through_torch, self.prepacked)
 
     @functools.cached_property
     def _alone(self) -> Region:
@@ -60,12 +63,10 @@ class NativeLayer:
         return self._alone(*inputs)[0]
 
 
-def _through_torch(site: Site, derived: Derived | None, *inputs: Any) -> torch.Tensor:
-    if derived is not None and derived.value is None:  # the weights cannot be cached, so this is every call's path
-        return site.unfused(*inputs)
-    # In the original layout, because the backend that torch picks decides what it raises.
-    result = site.as_written(*inputs)
-    return to_channels_last(result) if site.layout == CHANNELS_LAST and site.is_image else result
+def _through_torch(site: Site, prepacked: PrepackedWeight | None, *inputs: Any) -> torch.Tensor:
+    if prepacked is not None and prepacked.value is None:
+        return site.uncached(*inputs)
+    return site.through_torch(*inputs)
 
 
 def join(group: FusionGroup) -> Region:
@@ -90,7 +91,7 @@ def check(site: Site) -> str | None:
     if not 2 <= len(site.input.shape) <= 5:
         return "it is for tensors with 2 to 5 axes"
     has_weights = any(tensor_meta(node) and node not in site.nodes and node not in site.inputs for node in nodes)
-    return "it keeps derived weights, and cache_weights is False" if has_weights and not site.caches_weights else None
+    return "it keeps prepacked weights, and cache_weights is False" if has_weights and not site.caches_weights else None
 
 
 def add(name: str, pattern: Pattern, build: Callable[[Site], NativeLayer], purpose: str, **options: Any) -> None:

@@ -204,10 +204,10 @@ def _build_linear(site: Site) -> Callable[..., Any]:
         packed = PackedWeight(weight.detach().to(dtype), pack_for, (rows,))
         return packed, None if bias is None else bias.to(dtype, copy=True)
 
-    derived = site.derived(derive, site.detail[:2])
+    prepacked = site.derived(derive, site.detail[:2])
 
     def run(x: torch.Tensor) -> torch.Tensor:
-        weights = derived.value
+        weights = prepacked.value
         if weights is None or not x.numel() or x.dim() < 2 or x.shape[-1] != features:
             return unfused(x)
         packed = weights[0].packed_for((x.numel() // features,)) if torch.backends.mkldnn.enabled else None

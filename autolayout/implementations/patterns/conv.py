@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import fx
 
@@ -38,7 +36,7 @@ class FusedConv:
 
     @property
     def constants(self) -> list[Any]:
-        """The nodes and numbers whose values ``fold`` takes, in order."""
+        """The nodes and numbers whose values ``folding.fold`` takes, in order."""
         return [self.weight, self.bias, *(value for _, values in self.steps for value in values)]
 
 
@@ -119,43 +117,6 @@ def _find_norm(graph: GraphView, node: fx.Node) -> Match | None:
 
 CONVOLUTION = Pattern("convolution + BatchNorm or scale + residual + activation", _find_convolution)
 NORM = Pattern("BatchNorm + activation, with no convolution before it", _find_norm)
-
-
-def fold(fused: FusedConv, output: TensorMeta, values: Iterator[Any]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return one weight and one bias that do the work of the convolution and all of its steps.
-
-    Args:
-        fused: The convolution and its steps.
-        output: What its result looked like. That gives the channels, the dtype and the device.
-        values: The present values of ``fused.constants``.
-    """
-    weight, bias, geometry, channels = next(values), next(values), fused.geometry, output.shape[1]
-    wide = torch.promote_types(output.dtype, torch.float32)
-
-    def vector(value: Any, missing: float = 0.0) -> torch.Tensor:
-        tensor = torch.as_tensor(missing if value is None else value, dtype=wide, device=output.device)
-        return tensor.detach().reshape(-1).expand(channels)
-
-    scale, shift = vector(1.0), vector(bias)
-    for name, constants in fused.steps:
-        operands = [next(values) for _ in constants]
-        if name == "batch_norm":
-            mean, variance, gain, offset, eps = operands
-            factor = vector(gain, 1.0) / (vector(variance) + eps).sqrt()
-            scale, shift = scale * factor, (shift - vector(mean)) * factor + vector(offset)
-        else:
-            shift = getattr(torch, name)(shift, vector(operands[0]))
-            if name in ("mul", "div"):
-                scale = getattr(torch, name)(scale, vector(operands[0]))
-    taps = (1,) * geometry.rank
-    if weight is None:
-        weight = scale.reshape(-1, 1, *taps).clone()
-    elif geometry.transposed:
-        grouped = weight.detach().unflatten(0, (geometry.groups, -1))
-        weight = (grouped * scale.reshape(geometry.groups, 1, -1, *taps)).flatten(0, 1)
-    else:
-        weight = weight.detach() * scale.reshape(-1, 1, *taps)
-    return weight.to(output.dtype), shift.to(output.dtype).clone(memory_format=torch.contiguous_format)
 
 
 def linear_constants(graph: GraphView, node: fx.Node) -> tuple[Any, Any] | None:

@@ -1,4 +1,4 @@
-"""What every inference kernel for a chain shares: folded weights from the cache, and the fallback to torch."""
+"""What every inference kernel for a convolution shares: folded weights from the cache, and the fallback to torch."""
 
 from __future__ import annotations
 
@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from autolayout import devices
-from autolayout.core.layout import to_channels_last
-from autolayout.implementations.patterns.conv import FusedConv, fold
+from autolayout.implementations.patterns.conv import FusedConv
 from autolayout.implementations.patterns.finite import has_finite_norm
+from autolayout.implementations.patterns.folding import FoldBatch, Folded, fold
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.layers.site import Site
-from autolayout.plan.records import CHANNELS_LAST
 
 # Takes the input, the residual or None, and the prepared weights. To have torch's own operators run instead, it
 # returns None, and must not have written to an input.
@@ -23,8 +22,8 @@ _REMEMBERED_SHAPES = 16  # for each kernel
 
 
 def needs_cache(site: Site) -> str | None:
-    """Return the reason to decline a site at which no derived weights may be kept, or None."""
-    return None if site.caches_weights else "it keeps derived weights, and cache_weights is False"
+    """Return the reason to decline a site at which no prepacked weights may be kept, or None."""
+    return None if site.caches_weights else "it keeps prepacked weights, and cache_weights is False"
 
 
 def finish(chain: FusedConv, result: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
@@ -54,6 +53,14 @@ def result_shape(geometry: Geometry, inputs: int, outputs: int, shape: tuple[int
     return (shape[0], outputs, *extent) if min(outputs, *extent) > 0 else None
 
 
+def _folder(site: Site, chain: FusedConv) -> Callable[[], Folded]:
+    """Return a function that folds a layer's present weights. In each call, the first to ask folds those of all."""
+    section = site.cache_section
+    batch = section.shared(FoldBatch)
+    position = batch.add(chain, site.output, list(map(site.reader, chain.constants)))
+    return lambda: section.once_per_call(batch.fold_all)[position]
+
+
 def kernel(
     site: Site,
     prepare: Callable[[torch.Tensor, torch.Tensor], tuple],
@@ -67,11 +74,12 @@ def kernel(
     """Return the kernel for a site whose ``detail`` is a FusedConv.
 
     torch's own operators run instead of ``compute`` for an empty tensor, a shape that torch refuses, a residual that
-    broadcasts, and weights that cannot be cached or (on the CPU) are not finite. No state passes between kernels.
+    broadcasts and, on the CPU, weights that are not cached or not finite. On a GPU, weights that are not cached are
+    folded on each call, together with those of the other layers.
 
     Args:
         site: The site.
-        prepare: Turns the folded weight and bias into the tuple that ``compute`` takes, which is cached.
+        prepare: Turns the folded weight and bias into the tuple that ``compute`` takes. It must not write to them.
         compute: See ``Compute``.
         loses_nan: Whether ``compute`` may turn a NaN into a number. It then gets only inputs that cannot make one.
         flat: Whether ``prepare`` and ``compute`` see a 1-D convolution as a 2-D one over a single row.
@@ -91,13 +99,13 @@ def kernel(
         functools.partial(result_shape, geometry or chain.geometry, site.input.shape[1], output.shape[1])
     )
 
-    def derive(*values: Any) -> tuple:
-        weight, bias = fold(chain, output, iter(values))
+    def prepare_folded(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
         if may_read_back and not (has_finite_norm(weight) and has_finite_norm(bias)):
             return ()
         return prepare(weight.unsqueeze(2) if lifted else weight, bias)
 
-    derived = site.derived(derive, chain.constants)
+    prepacked = site.derived(lambda *values: prepare_folded(*fold(chain, output, iter(values))), chain.constants)
+    fold_now = None if may_read_back else _folder(site, chain)
 
     def attempt(x: torch.Tensor, residual: torch.Tensor | None, weights: tuple) -> torch.Tensor | None:
         if casts and x.dtype != dtype:
@@ -112,10 +120,12 @@ def kernel(
     def run(*inputs: torch.Tensor) -> torch.Tensor:
         shape = shape_for(inputs[0].shape)
         if shape is None:
-            # In the original layout, because the backend that torch picks decides what it raises.
-            result = site.as_written(*inputs)
-            return to_channels_last(result) if site.layout == CHANNELS_LAST else result
-        weights, residual = derived.value, inputs[-1] if has_residual else None
+            return site.through_torch(*inputs)
+        weights, residual = prepacked.value, inputs[-1] if has_residual else None
+        if weights is None:
+            if fold_now is None:
+                return site.uncached(*inputs)
+            weights = prepare_folded(*fold_now())
         if weights and (residual is None or residual.shape == shape):
             computed = attempt(inputs[0], residual, weights)
             if computed is not None:

@@ -18,6 +18,7 @@ from autolayout.implementations.native.planner.values import Buffer, Declined, P
 from autolayout.implementations.patterns import conv as conv_patterns
 from autolayout.implementations.patterns import norm as norm_patterns
 from autolayout.implementations.patterns.finite import has_finite_norm
+from autolayout.implementations.patterns.folding import fold
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument
 from autolayout.layers.site import Site
@@ -63,7 +64,7 @@ def _per_channel(vectors: Vectors, channels: int) -> list[torch.Tensor]:
 
 def _build_batch_norm(site: Site, fused: conv_patterns.FusedConv) -> layer.NativeLayer:
     def derive(*values: Any) -> Vectors | tuple:
-        scale, shift = conv_patterns.fold(fused, site.output, iter(values))
+        scale, shift = fold(fused, site.output, iter(values))
         return Vectors(scale, shift) if has_finite_norm(scale) and has_finite_norm(shift) else ()
 
     def plan(builder: Builder, vectors: Vectors, given: Any) -> PlannedTensor:
@@ -127,7 +128,7 @@ def _build_layer_norm(site: Site, norm: _LayerNorm) -> layer.NativeLayer:
 def _check(site: Site) -> str | None:
     if isinstance(site.detail, _LayerNorm) and site.detail.channels < library.lanes():
         return "it has fewer channels than a vector has lanes"
-    return layer.check(site) if site.caches_weights else "it keeps derived weights, and cache_weights is False"
+    return layer.check(site) if site.caches_weights else "it keeps prepacked weights, and cache_weights is False"
 
 
 def _build(site: Site) -> layer.NativeLayer:

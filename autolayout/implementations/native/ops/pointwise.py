@@ -143,7 +143,7 @@ def _build(site: Site) -> layer.NativeLayer:
     places = [site.inputs.index(value) if value in site.inputs else None for value in operands]
     constants = [value for value, place in zip(operands, places, strict=True) if value is not None and place is None]
     has_tensors = any(isinstance(value, fx.Node) for value in constants)
-    derived = site.derived(Vectors, constants) if has_tensors else None
+    prepacked = site.derived(Vectors, constants) if has_tensors else None
     numbers = None if has_tensors else Vectors(*constants)
     position, is_image = site.inputs.index(found.x), site.is_image
     # An operation in place keeps its first operand's shape, and torch raises where the other would widen it.
@@ -168,7 +168,7 @@ def _build(site: Site) -> layer.NativeLayer:
         builder.calls.append(elementwise(out.buffer, x.buffer, buffers[0], buffers[1], activation, found.slopes))
         return out
 
-    return layer.NativeLayer(site, plan, derived, ignores_layout=True)
+    return layer.NativeLayer(site, plan, prepacked, ignores_layout=True)
 
 
 def add_entries() -> None:

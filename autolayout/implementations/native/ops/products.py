@@ -18,6 +18,7 @@ from autolayout.implementations.native.planner.values import PlannedTensor
 from autolayout.implementations.patterns import conv as conv_patterns
 from autolayout.implementations.patterns.exact_zeros import needs_exact_zeros
 from autolayout.implementations.patterns.finite import has_finite_norm
+from autolayout.implementations.patterns.folding import fold
 from autolayout.implementations.patterns.geometry import pointwise
 from autolayout.implementations.portable.upsampling import UPSAMPLED
 from autolayout.layers.implementation import GraphView, Match, Pattern
@@ -63,7 +64,7 @@ def _build_convolution(site: Site) -> layer.NativeLayer:
     resize = layer.operator_plan(moves.interpolate, head) if head is fused.input else None
 
     def derive(*values: Any) -> ConvolutionWeights | tuple:
-        weight, bias = conv_patterns.fold(fused, output, iter(values))
+        weight, bias = fold(fused, output, iter(values))
         # Folding, and skipping the padding, would move a NaN in the weights elsewhere. torch runs those.
         return (
             ConvolutionWeights(weight, bias, fused.geometry)

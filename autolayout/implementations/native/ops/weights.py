@@ -12,9 +12,22 @@ import torch
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.planner.values import in_3d
 from autolayout.implementations.patterns.geometry import Geometry
+from autolayout.weights.memory import HashKernel
 
 _SUMMING_COST = 6  # of adding up a vector's lanes and storing the sum, in multiplications of vectors
 _serials = itertools.count(1)
+
+
+def _hash(pieces: array.array) -> bytes:
+    count = len(pieces) // 2
+    hashes = array.array("Q", bytes(8 * count))
+    library.call("al_hash", abi.Hashing(pieces=pieces.buffer_info()[0], count=count, hashes=hashes.buffer_info()[0]))
+    return hashes.tobytes()
+
+
+def hash_kernel() -> HashKernel | None:
+    """Return the function that runs csrc/common/hash.c, or None if the library is not available."""
+    return _hash if library.why_unavailable() is None else None
 
 
 class Weights:

@@ -19,7 +19,7 @@ from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
 from autolayout.implementations.native.planner.values import Declined, Input, PlannedTensor
 from autolayout.implementations.native.tensors import is_plain
-from autolayout.weights.cache import Derived
+from autolayout.weights.prepacked import PrepackedWeight
 
 LABEL = "autolayout::native_region"  # under which torch.profiler shows a program
 _REMEMBERED = 64  # input sizes for each region; the oldest goes first
@@ -36,13 +36,13 @@ class RegionStep:
         plan: Takes a Builder, the step's weights and stand-ins for the operands. Returns a stand-in for the result, or
             raises Declined.
         run: Takes the real operands, and computes the result through torch.
-        derived: Where its weights come from, if it has any.
+        prepacked: Where its weights come from, if it has any.
     """
 
     operands: tuple[int, ...]
     plan: Callable[..., Any]
     run: Callable[..., Any]
-    derived: Derived | None = None
+    prepacked: PrepackedWeight | None = None
 
 
 class _Opaque:
@@ -101,7 +101,7 @@ class Region:
 
     def __init__(self, inputs: int, steps: Sequence[RegionStep], outputs: Sequence[int]) -> None:
         self._inputs, self._steps, self._outputs = inputs, steps, list(outputs)
-        self._derived = [step.derived for step in steps if step.derived is not None]
+        self._prepacked = [step.prepacked for step in steps if step.prepacked is not None]
         self._last_use = {value: index for index, step in enumerate(steps) for value in step.operands}
         self._last_use.update(dict.fromkeys(outputs, len(steps)))
         self._live = functools.cache(functools.partial(_live_values, inputs, self._last_use, self._outputs, len(steps)))
@@ -109,7 +109,7 @@ class Region:
 
     def __call__(self, *values: Any) -> Sequence[Any]:
         # Programs hold only the addresses of weights, so this list keeps them alive until the call ends.
-        weights = [derived.value for derived in self._derived]
+        weights = [prepacked.value for prepacked in self._prepacked]
         serials = [getattr(own, "serial", 0) for own in weights]
         position, careful, profiled = 0, False, private.is_profiling()
         plans = self._plans_for(serials, (profiled, torch.get_num_threads(), *map(_describe, values)))
@@ -165,11 +165,11 @@ class Region:
                 tensor_positions.append(position)
             else:
                 known[number] = value if type(value) in _NUMBERS else _Opaque(position)
-        weights_of, end = dict(zip(self._derived, weights, strict=True)), start
+        weights_of, end = dict(zip(self._prepacked, weights, strict=True)), start
         for step in self._steps[start:]:
             operands = [known[value] for value in step.operands]
-            own = None if step.derived is None else weights_of[step.derived]
-            if (step.derived is not None and not own) or any(type(operand) is _Opaque for operand in operands):
+            own = None if step.prepacked is None else weights_of[step.prepacked]
+            if (step.prepacked is not None and not own) or any(type(operand) is _Opaque for operand in operands):
                 break
             try:
                 known[self._inputs + end] = step.plan(builder, own, *operands)
