@@ -1,6 +1,7 @@
 """Whole regions, through ``optimize``."""
 
 import copy
+import gc
 import math
 import os
 import pickle
@@ -210,16 +211,21 @@ def test_a_region_of_many_segments_is_planned_once(monkeypatch):
 @torch.no_grad()
 def test_the_tables_of_long_inputs_stay_bounded(monkeypatch):
     monkeypatch.setattr(region, "_REMEMBERED_BYTES", 100_000)
-    model, made = nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect").eval(), weakref.WeakSet()
+    model, tables = nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect").eval(), []
 
-    class Counted(region.Executable):
-        def __init__(self, *args):
-            super().__init__(*args)
-            made.add(self)
+    class Counted(region.Builder):
+        def table(self, numbers):
+            address = super().table(numbers)
+            tables.append(weakref.ref(self.kept[-1]))
+            return address
 
     fast = forced(nn.Sequential(model).eval(), torch.randn(1, 2, 50))
-    monkeypatch.setattr(region, "Executable", Counted)
-    for length in range(5000, 5020):  # each has a table of at least 40,000 bytes
-        x = torch.randn(1, 2, length)
-        assert_close(fast(x), model(x))
-    assert 2 <= len(made) <= 4
+    monkeypatch.setattr(region, "Builder", Counted)
+    gc.disable()  # large arrays do not make the collector run any sooner
+    try:
+        for length in range(5000, 5020):
+            x = torch.randn(1, 2, length)
+            assert_close(fast(x), model(x))
+        assert 40_000 < sum(table().nbytes for table in tables if table() is not None) < 400_000
+    finally:
+        gc.enable()

@@ -89,6 +89,7 @@ class Executable:
         self._floats = scratch_offset + threads * scratch
         self._tables, self._arenas = builder.kept, shared_arenas()
         self.nbytes = len(self._code) + sum(table.nbytes for table in builder.kept)
+        builder.calls.clear()  # they refer to the builder, and that cycle would delay freeing tables and weights
 
     def _place_outputs(self, builder: Builder, first_base: int, outputs: Sequence[PlannedTensor]) -> list[Buffer]:
         """Make each output's buffer a tensor of its own, with a copy where it is a slice or an input."""
