@@ -88,7 +88,7 @@ def test_tuning_names_a_kernel_for_each_pass_and_replays():
     data = autolayout.report_of(fast).data
     last = [layer for layer in data["plan"]["layers"] if layer["implementation"] == "split_conv"][-1]
     assert [part.partition("=")[0] for part in last["tuning"].split()] == ["forward", "input", "weight"]
-    last["tuning"] = "forward=winograd input=winograd weight=winograd"
+    last["tuning"] = "forward=winograd input=winograd weight=matmul"
     replayed = autolayout.optimize(model, x, plan=data)
     assert last["tuning"] in [layer["tuning"] for layer in plan_of(replayed)["layers"]]
     assert_same(replayed, model, x)
@@ -105,7 +105,7 @@ def with_tuning(model, x, tuning):
 
 def test_tuned_kernels_take_a_batch_of_gradients_and_spread_no_nan():
     model, x = nn.Sequential(conv(24, 24), nn.Tanh(), conv(24, 24), nn.Tanh(), conv(24, 24)), image(2, 24)
-    fast = with_tuning(model, x, "forward=winograd input=winograd weight=winograd")
+    fast = with_tuning(model, x, "forward=winograd input=winograd weight=matmul")
     assert operators(fast, x)["aten::embedding_bag"]
     vectors, weights = torch.randn(3, *x.shape), list(model.parameters())
     assert_close(*(torch.autograd.grad(each(x), weights, vectors, is_grads_batched=True) for each in (fast, model)))

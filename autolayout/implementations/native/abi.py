@@ -72,7 +72,7 @@ Conv = _struct(
 )
 Winograd = _struct(
     "Winograd", "i64 side", "Extent in_ out padding", "i64 kernel_depth groups inputs outputs",
-    "pointer weights bias zeros", "i64 block parts chunk", "Activation activation",
+    "pointer weights packed bias zeros", "i64 block parts chunk", "Activation activation",
 )
 WinogradWeights = _struct(
     "WinogradWeights", "pointer transformed packed", "i64 side kernel_depth groups inputs outputs"

@@ -37,11 +37,6 @@ class Problem:
     channels: int  # of the output
     dtype: torch.dtype
 
-    def tiling(self) -> tiles.Tiling | None:
-        """Return Winograd's tiles for it, or None where they do not apply or could not gain."""
-        unsuitable = tiles.unsuitable(self.geometry, self.shape, self.channels, self.dtype)
-        return None if unsuitable else tiles.Tiling(self.geometry, self.shape, self.channels)
-
     def turned(self) -> Problem | None:
         """Return the convolution from the output's gradient to the input's, or None if it is not an ordinary one."""
         old = self.geometry
@@ -105,14 +100,17 @@ def _forward_matmul(problem: Problem) -> Kernel | None:
 
 
 def _forward_winograd(problem: Problem) -> Kernel | None:
-    tiling, direct = problem.tiling(), _forward_onednn(problem) or _forward_torch(problem)
-    if tiling is None:
+    if tiles.unsuitable(problem.geometry, problem.shape, problem.channels, problem.dtype):
         return None
+    tiling = tiles.Tiling(problem.geometry, problem.shape, problem.channels)
+    direct = _forward_onednn(problem) or _forward_torch(problem)
 
     def kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return tiling.convolve(x, tiles.transform(weight), bias)
+        transformed = tiles.transform(weight)
+        result = None if transformed is None else tiling.convolve(x, *transformed, bias)
+        return direct(x, weight, bias) if result is None else result
 
-    return _if_finite(kernel, lambda x, weight, bias: tiling.fits(x), direct)
+    return kernel
 
 
 def _forward_widened(problem: Problem) -> Kernel | None:
@@ -171,22 +169,17 @@ def _weight_matmul(problem: Problem) -> Kernel | None:
     return kernel
 
 
-def _weight_winograd(problem: Problem) -> Kernel | None:
-    tiling, direct = problem.tiling(), _weight_torch(problem)
-    if tiling is None:
-        return None
-    return _if_finite(
-        lambda grad, x, weight: tiling.weight_gradient(x, grad), lambda grad, x, weight: tiling.fits(x), direct
-    )
-
-
 def _weight_turned(problem: Problem) -> Kernel | None:
     """Exchange the two images. Few output channels then become few input channels, which oneDNN has a kernel for."""
     turned = problem.turned()
     if turned is None or problem.geometry.groups > 1 or problem.channels >= problem.shape[1]:
         return None
-    direct = _weight_torch(turned)
-    return lambda grad, x, weight: _turn(direct(x, grad, weight.transpose(0, 1)), 1)
+    exchanged = _weight_torch(turned)
+
+    def kernel(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return _turn(exchanged(x, grad, weight.transpose(0, 1)), 1)
+
+    return _if_finite(kernel, lambda *operands: True, _weight_torch(problem))
 
 
 def _weight_original(problem: Problem) -> Kernel | None:
@@ -262,7 +255,6 @@ INPUT: Makers = {
 WEIGHT: Makers = {
     TORCH: _weight_torch,
     "matmul": _weight_matmul,
-    "winograd": _weight_winograd,
     "turned": _weight_turned,
     "depthwise": _weight_depthwise,
     "original": _weight_original,

@@ -16,7 +16,6 @@ from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import channels_last, dense_strides, to_channels_last
 from autolayout.implementations.aten import training
 from autolayout.implementations.onednn import passes
-from autolayout.implementations.patterns.exact_zeros import needs_exact_zeros
 from autolayout.implementations.patterns.geometry import Geometry, as_rows
 from autolayout.implementations.registry import register
 from autolayout.layers.site import Site
@@ -66,18 +65,10 @@ def _problem(site: Site) -> passes.Problem:
     return passes.Problem(site.detail[0].as_2d(), _lifted(site.input), site.output.shape[1], site.output.dtype)
 
 
-def _makers(site: Site) -> dict[str, passes.Makers]:
-    """Return the kernels that each pass may use at a site."""
-    forward = dict(passes.FORWARD)
-    if needs_exact_zeros(site):
-        del forward["winograd"]
-    return {"forward": forward, "input": passes.INPUT, "weight": passes.WEIGHT}
-
-
 def _build_split(site: Site) -> Callable[..., Any]:
     problem, chosen = _problem(site), dict(part.partition("=")[::2] for part in site.tuning.split())
     kernels: list[Any] = []
-    for name, makers in _makers(site).items():
+    for name, makers in {"forward": passes.FORWARD, "input": passes.INPUT, "weight": passes.WEIGHT}.items():
         make = makers.get(chosen.get(name, TORCH), makers[TORCH])
         kernels.append(make(problem) or makers[TORCH](problem))
     geometry, size, relaid = problem.geometry, math.prod(problem.shape), training.relaid(site)
@@ -118,7 +109,7 @@ def _tune(site: Site, rounds: int) -> str:
         return random_tensor(TensorMeta(shape, dense_strides(shape, order), problem.dtype, "cpu", False, True))
 
     x, grad, weight = operand(site.input), operand(site.output), operand(stored, image=False)
-    chosen = {"forward": _fastest(_makers(site)["forward"], problem, (x, weight, None), to_channels_last, rounds)}
+    chosen = {"forward": _fastest(passes.FORWARD, problem, (x, weight, None), to_channels_last, rounds)}
     if site.input.requires_grad:
         chosen["input"] = _fastest(passes.INPUT, problem, (grad, x, weight), to_channels_last, rounds)
     if stored.requires_grad:

@@ -2,6 +2,9 @@
 
 The transforms into and out of the tile domain are weighted sums of whole pixels, which is what ``embedding_bag`` does.
 A 3-D kernel is a sum of 2-D ones over its depth.
+
+A tile's rounding errors are in proportion to its largest numbers, and reach all its outputs. The native kernel mends
+the outputs that this swamps. With public operators that would take too long, so such data is declined beforehand.
 """
 
 from __future__ import annotations
@@ -14,7 +17,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
+from autolayout.implementations.patterns.finite import has_finite_norm
 from autolayout.implementations.patterns.geometry import Geometry, as_rows
 
 _STEP, _SPAN = 4, 6  # a tile's outputs and inputs, along one axis
@@ -23,6 +28,8 @@ _POINTS = (0.0, 1.0, -1.0, 2.0, -2.0)
 _BIAS_PLANE = _SPAN + 1  # that of the point 1 on both axes, which every output receives once
 _MOST_TILES = 1 << 12  # in one image; its tables take about 7 kB a tile
 _GROUP_BYTES = 6 << 20  # of tiles in flight
+_WIDEST_RANGE = 64  # of the sizes of the windows in one tile
+_CHANCE_ZEROS = 1e-5  # a larger share of zeros in a weight is a mask, or was pruned
 
 
 def _matrices() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -55,13 +62,12 @@ class _Sums:
 _shared: weakref.WeakValueDictionary[tuple, _Sums] = weakref.WeakValueDictionary()  # among layers of one shape
 
 
-def _sums(
-    images: int, extent: tuple[int, int], tiles: tuple[int, int], padding: tuple[int, int] | None, to_tiles: bool
-) -> _Sums:
+def _sums(images: int, extent: tuple[int, int], tiles: tuple[int, int], padding: tuple[int, int] | None) -> _Sums:
     """Return the matrix between the pixels of ``extent`` and the planes of tiles.
 
     With a padding it is the input's transform, and with None the output's.
     """
+    to_tiles = padding is not None
     if padding is None:
         matrix, side, (top, left) = _OUTPUT.T, _STEP, (0, 0)
     else:
@@ -93,13 +99,23 @@ def unsuitable(geometry: Geometry, shape: tuple[int, ...], channels: int, dtype:
     return None if tiles * shape[0] >= 8 and tiles <= _MOST_TILES else "the image is too small or too large"
 
 
-def transform(weight: torch.Tensor) -> torch.Tensor:
+def _transform(weight: torch.Tensor) -> torch.Tensor:
     """Return a weight as one matrix for each depth and plane: (depth, plane, input channel, output channel)."""
     outputs, inputs = weight.shape[:2]
     if weight.dim() == 4 and not weight.is_contiguous() and weight.transpose(0, 1).is_contiguous():
-        return transform(weight.transpose(0, 1)).transpose(2, 3)
+        return _transform(weight.transpose(0, 1)).transpose(2, 3)
     planes = [torch.from_numpy(_KERNEL) @ taps.t() for taps in weight.reshape(outputs * inputs, -1, 9).unbind(1)]
     return (torch.stack(planes) if planes[1:] else planes[0]).view(-1, _PLANES, outputs, inputs).transpose(2, 3)
+
+
+def transform(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Return a weight's planes, and the size of its numbers for each input channel.
+
+    Returns None for a weight with zeros, because an output then reads less than its window.
+    """
+    if weight.numel() - int(weight.count_nonzero()) > _CHANCE_ZEROS * weight.numel():
+        return None
+    return _transform(weight), weight.abs().sum(0).flatten(1).sum(1)
 
 
 class Tiling:
@@ -132,7 +148,7 @@ class Tiling:
         self._tables[key] = found
         return found
 
-    def fits(self, x: torch.Tensor) -> bool:
+    def _fits(self, x: torch.Tensor) -> bool:
         """Return whether the tables serve this input."""
         return x.shape[1:] == self.shape and len(x) > 0 and len(x) % self._batch == 0
 
@@ -142,12 +158,16 @@ class Tiling:
             return [images]
         return [group for batch in images.split(self._batch) for group in batch.chunk(self._group_count)]
 
-    def _input_tiles(self, x: torch.Tensor) -> torch.Tensor:
-        sums = self._table(len(x) * self._depths[0], self.shape[-2:], self._tiles, self.geometry.padding[-2:], True)
-        return sums(as_rows(x).contiguous()).view(_PLANES, -1, x.shape[1])
-
-    def _output_sums(self, images: int, to_tiles: bool) -> _Sums:
-        return self._table(images * self._depths[1], self.output_extent[-2:], self._tiles, None, to_tiles)
+    def _swamps(self, x: torch.Tensor, gains: torch.Tensor) -> bool:
+        """Return whether some window holds far smaller numbers than another of its tile does."""
+        rank, geometry = self.geometry.rank, self.geometry
+        sizes = torch.mv(as_rows(x).abs(), gains).view(len(x), 1, *x.shape[2:])
+        windows = F.pad(sizes, [side for pad in reversed(geometry.padding) for side in (pad, pad)])
+        for axis, taps in enumerate(geometry.kernel, 2):
+            windows = windows.unfold(axis, taps, 1).sum(-1)
+        windows = windows.flatten(0, rank - 1)
+        largest, least = (sign * F.max_pool2d(sign * windows, _STEP, ceil_mode=True) for sign in (1, -1))
+        return not bool((largest <= _WIDEST_RANGE * least).all())
 
     def _taps(self) -> Iterator[tuple[int, slice, slice]]:
         """Yield each depth of the kernel, with the input tiles that it reads and the output tiles that it adds to."""
@@ -161,11 +181,16 @@ class Tiling:
                 count = self._count
                 yield tap, slice((first + shift) * count, (end + shift) * count), slice(first * count, end * count)
 
-    def convolve(self, x: torch.Tensor, transformed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """Return the convolution of an input that ``fits`` with a weight from ``transform``."""
+    def convolve(
+        self, x: torch.Tensor, transformed: torch.Tensor, gains: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor | None:
+        """Return the convolution of an input with what ``transform`` returned, or None if the input does not suit."""
+        if not self._fits(x) or self._swamps(x, gains):
+            return None
         parts = []
         for group in self._groups(x):
-            tiles = self._input_tiles(group)
+            sums = self._table(len(group) * self._depths[0], self.shape[-2:], self._tiles, self.geometry.padding[-2:])
+            tiles = sums(as_rows(group).contiguous()).view(_PLANES, -1, x.shape[1])
             if self.geometry.rank == 2:
                 products = torch.bmm(tiles, transformed[0])
             else:
@@ -174,18 +199,9 @@ class Tiling:
                     products[:, target].add_(torch.bmm(tiles[:, source], transformed[tap]))
             if bias is not None:
                 products[_BIAS_PLANE].add_(bias)
-            parts.append(self._output_sums(len(group), False)(products.view(-1, self.channels)))
+            sums = self._table(len(group) * self._depths[1], self.output_extent[-2:], self._tiles, None)
+            parts.append(sums(products.view(-1, self.channels)))
         rows = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if not has_finite_norm(rows):  # the transforms can overflow
+            return None
         return rows.view(len(x), *self.output_extent, self.channels).movedim(-1, 1)
-
-    def weight_gradient(self, x: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
-        """Return the weight's gradient, given an input that ``fits`` and the gradient of the result."""
-        kernel = self.geometry.kernel
-        total = x.new_zeros(math.prod(kernel[:-2]), _PLANES, self.channels, x.shape[1])
-        for group, grads in zip(self._groups(x), self._groups(grad), strict=True):
-            tiles = self._input_tiles(group)
-            products = self._output_sums(len(group), True)(as_rows(grads).contiguous()).view(_PLANES, -1, self.channels)
-            for tap, source, target in self._taps():
-                total[tap].baddbmm_(products[:, target].transpose(1, 2), tiles[:, source])
-        taps = torch.matmul(torch.from_numpy(_KERNEL.T), total.flatten(2))
-        return taps.view(*kernel, self.channels, -1).movedim((-2, -1), (0, 1))

@@ -11,8 +11,6 @@ from autolayout.implementations.onednn import packed, tiles
 from autolayout.implementations.onednn.packed_weight import PackedWeight
 from autolayout.implementations.patterns import conv as conv_patterns
 from autolayout.implementations.patterns import fused
-from autolayout.implementations.patterns.exact_zeros import needs_exact_zeros
-from autolayout.implementations.patterns.finite import has_finite_norm
 from autolayout.implementations.registry import register
 from autolayout.layers.site import Site
 from autolayout.plan.records import INFERENCE
@@ -20,11 +18,7 @@ from autolayout.plan.records import INFERENCE
 
 def _check(site: Site) -> str | None:
     shape, output = site.input.shape, site.output
-    if reason := tiles.unsuitable(site.detail.geometry, shape, output.shape[1], output.dtype):
-        return reason
-    if needs_exact_zeros(site):
-        return "it cannot keep exact zeros, and its result may be compared, divided by or used as a mask"
-    return packed.check(site)
+    return tiles.unsuitable(site.detail.geometry, shape, output.shape[1], output.dtype) or packed.check(site)
 
 
 def _build(site: Site) -> Callable[..., Any]:
@@ -32,20 +26,22 @@ def _build(site: Site) -> Callable[..., Any]:
     tiling = tiles.Tiling(chain.geometry, site.input.shape, site.output.shape[1])
 
     def prepare(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
-        return tiles.transform(weight).contiguous(), packed.packed_weight(weight, chain.geometry, None), bias
+        transformed = tiles.transform(weight)
+        if transformed is not None:
+            transformed = transformed[0].contiguous(), transformed[1]
+        return transformed, packed.packed_weight(weight, chain.geometry, None), bias
 
     def compute(
         x: torch.Tensor,
         residual: torch.Tensor | None,
-        transformed: torch.Tensor,
+        transformed: tuple[torch.Tensor, torch.Tensor] | None,
         weight: PackedWeight,
         bias: torch.Tensor,
     ) -> Any:
-        if not tiling.fits(x):
-            return fused.finish(chain, packed.convolve_at_any_size(chain.geometry, x, weight, bias), residual)
-        result = tiling.convolve(x, transformed, bias)
-        # A tile spreads a NaN or an infinity beyond the pixels that it belongs to, and its transforms can overflow.
-        return fused.finish(chain, result, residual) if has_finite_norm(result) else None
+        result = None if transformed is None else tiling.convolve(x, *transformed, bias)
+        if result is None:
+            result = packed.convolve_at_any_size(chain.geometry, x, weight, bias)
+        return fused.finish(chain, result, residual)
 
     return fused.kernel(site, prepare, compute)
 

@@ -213,10 +213,7 @@ def check_weight_gradient(geometry, extent, batch, groups, outputs, inputs, thre
     sliding = calls.window_of(geometry, batch, extent, y.shape[2:])
     kernel = WeightGradient(sliding, groups, outputs, inputs, threads, winograd)
     got = kernel(laid_out(x, seed), laid_out(grad, seed // 4), weight.shape)
-    if (kernel.winograd or kernel.exchanged) and poison is not None:  # it may spread over the taps, and is never lost
-        assert not got[~want.isfinite()].isfinite().any()
-    else:
-        assert_matches(got, want, 5e-5, floor=1)
+    assert_matches(got, want, 5e-5, floor=1)
     return kernel
 
 

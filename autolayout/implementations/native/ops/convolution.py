@@ -132,7 +132,7 @@ def _add_phase(
     buffers: tuple[Buffer | None, ...],
     sizes: tuple[tuple[int, ...], tuple[int, ...]],
     activation: abi.Struct,
-    exact: bool,
+    winograd: bool,
 ) -> None:
     """Add the call for one phase. ``sizes`` are the extents of the input and of the whole result."""
     geometry, (size, whole) = weights.geometry, sizes
@@ -154,7 +154,7 @@ def _add_phase(
         first_tap, end_tap = 0, 1
     else:
         first_tap, end_tap = _live_taps(phase, size, extent, stride)
-    may_tile = not (exact or builder.careful) and weights.suits_winograd
+    may_tile = winograd and weights.suits_winograd
     common = {"in_": size, "out": extent, "groups": groups, "outputs": outputs, "activation": activation}
     common |= {"bias": weights.bias, "zeros": weights.zeros}
 
@@ -167,7 +167,7 @@ def _add_phase(
             padding = tuple([-offsets[0] for offsets in phase.by_axis])
             return "al_winograd", abi.Winograd(
                 side=side, padding=padding, kernel_depth=kernel_depth, inputs=depth, block=block, parts=parts,
-                chunk=chunk, weights=weights.winograd(side).data_ptr(), **common,
+                chunk=chunk, weights=weights.winograd(side).data_ptr(), packed=phase.packed.data_ptr(), **common,
             )  # fmt: skip
         block, parts, chunk_taps, chunk_depth = _direct_pieces(work.images * pixels, live, depth, outputs, groups, work)
         return "al_conv", abi.Conv(
@@ -212,7 +212,7 @@ def convolve(
     x: PlannedTensor,
     residual: PlannedTensor | None = None,
     activation: abi.Struct = abi.NO_ACTIVATION,
-    exact: bool = False,
+    winograd: bool = True,
 ) -> PlannedTensor:
     """Add ``activation(convolution(x) + residual)`` to a program, and return its result.
 
@@ -222,7 +222,7 @@ def convolve(
         x: Its input, with the channels on its second axis.
         residual: Something of the result's shape, or None.
         activation: What is applied last.
-        exact: Whether zeros in the input must give exact zeros, which rules out Winograd's algorithm.
+        winograd: Whether Winograd's algorithm may be used.
 
     Raises:
         Declined: If torch would refuse these shapes, the result is empty, or the residual broadcasts.
@@ -249,5 +249,5 @@ def convolve(
         x = padded
     buffers = out.buffer, x.buffer, None if residual is None else residual.buffer
     for phase in weights.phases:
-        _add_phase(builder, weights, phase, buffers, (in_3d(x.extent), in_3d(out.extent)), activation, exact)
+        _add_phase(builder, weights, phase, buffers, (in_3d(x.extent), in_3d(out.extent)), activation, winograd)
     return out

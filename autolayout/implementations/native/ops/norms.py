@@ -112,6 +112,8 @@ def _build_group_norm(site: Site, fused: norm_patterns.FusedNorm) -> layer.Nativ
 def _build_layer_norm(site: Site, norm: _LayerNorm) -> layer.NativeLayer:
     def plan(builder: Builder, vectors: Vectors, given: Any) -> PlannedTensor:
         x = builder.operand(given, last=True)
+        if builder.careful:
+            raise Declined("it is for finite variances")
         if x.shape[-1] != norm.channels:
             raise Declined("torch refuses this number of channels")
         gain, offset = map(builder.address, _per_channel(vectors, norm.channels))

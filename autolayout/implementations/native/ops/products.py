@@ -16,7 +16,6 @@ from autolayout.implementations.native.ops.weights import ConvolutionWeights, su
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.values import PlannedTensor
 from autolayout.implementations.patterns import conv as conv_patterns
-from autolayout.implementations.patterns.exact_zeros import needs_exact_zeros
 from autolayout.implementations.patterns.finite import has_finite_norm
 from autolayout.implementations.patterns.folding import fold
 from autolayout.implementations.patterns.geometry import pointwise
@@ -60,7 +59,7 @@ def _check_convolution(site: Site) -> str | None:
 
 def _build_convolution(site: Site) -> layer.NativeLayer:
     fused, activation, output = site.detail, abi.activation(site.detail.epilogue), site.output
-    has_residual, exact, head = fused.residual is not None, needs_exact_zeros(site), site.nodes[0]
+    has_residual, head = fused.residual is not None, site.nodes[0]
     resize = layer.operator_plan(moves.interpolate, head) if head is fused.input else None
 
     def derive(*values: Any) -> ConvolutionWeights | tuple:
@@ -75,7 +74,7 @@ def _build_convolution(site: Site) -> layer.NativeLayer:
     def plan(builder: Builder, weights: ConvolutionWeights, *inputs: Any) -> PlannedTensor:
         residual = builder.operand(inputs[-1]) if has_residual else None
         x = inputs[0] if resize is None else resize(builder, None, *inputs[: len(head.all_input_nodes)])
-        return convolve(builder, weights, builder.operand(x), residual, activation, exact)
+        return convolve(builder, weights, builder.operand(x), residual, activation)
 
     return layer.NativeLayer(site, plan, site.derived(derive, fused.constants), ignores_layout=True)
 

@@ -23,7 +23,6 @@ from autolayout.implementations.native.training import activation, calls, repack
 from autolayout.implementations.native.training.depthwise import is_depthwise
 from autolayout.implementations.native.training.weight_gradient import WeightGradient
 from autolayout.implementations.patterns.epilogue import Epilogue, follow_epilogue
-from autolayout.implementations.patterns.exact_zeros import needs_exact_zeros
 from autolayout.implementations.patterns.fused import result_shape
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.layers.implementation import GraphView, Match, Pattern
@@ -57,7 +56,6 @@ class ConvolutionPlan:
         geometry: The convolution.
         weight_shape: Its weight's shape.
         relu: Whether a ReLU follows.
-        exact: Whether the forward pass must do without Winograd's algorithm.
         shape: The input's shape.
         threads: How many threads to plan for.
 
@@ -70,7 +68,6 @@ class ConvolutionPlan:
         geometry: Geometry,
         weight_shape: tuple[int, ...],
         relu: bool,
-        exact: bool,
         shape: tuple[int, ...],
         threads: int,
     ) -> None:
@@ -91,9 +88,9 @@ class ConvolutionPlan:
         reverse = dataclasses.replace(ordinary, transposed=True, output_padding=unread)
         forward, backward = (reverse, ordinary) if transposed else (ordinary, reverse)
         self.activation = _RELU if relu else abi.NO_ACTIVATION
-        is_small = shape[0] * math.prod(far) < _FEW_WINOGRAD_PIXELS
-        self._forward = repacked.Convolution(forward, self.activation, exact or is_small)
-        self._backward = repacked.Convolution(backward, exact=is_small)
+        winograd = shape[0] * math.prod(far) >= _FEW_WINOGRAD_PIXELS
+        self._forward = repacked.Convolution(forward, self.activation, winograd)
+        self._backward = repacked.Convolution(backward, winograd=winograd)
 
     def fits(self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None) -> bool:
         """Return whether the kernels can take these tensors."""
@@ -174,7 +171,7 @@ def _check(site: Site) -> str | None:
 def _build(site: Site) -> Callable[..., Any]:
     geometry, weight, bias, epilogue = site.detail
     read_weight, read_bias, as_written = site.reader(weight), site.reader(bias), site.as_written
-    settings = geometry, tensor_meta(weight).shape, epilogue.activation == "relu", needs_exact_zeros(site)  # type: ignore[union-attr]
+    settings = geometry, tensor_meta(weight).shape, epilogue.activation == "relu"  # type: ignore[union-attr]
     plan_for = functools.lru_cache(maxsize=8)(functools.partial(ConvolutionPlan, *settings))
     is_pointwise = geometry.is_pointwise
     residual_at = None if epilogue.residual is None else site.inputs.index(epilogue.residual)

@@ -115,34 +115,31 @@ class Convolution:
     Args:
         geometry: The convolution. It is not depthwise.
         activation: One that is cheap enough to apply in registers.
-        exact: Whether Winograd's algorithm is ruled out.
+        winograd: Whether Winograd's algorithm may be used.
     """
 
-    def __init__(self, geometry: Geometry, activation: abi.Struct = abi.NO_ACTIVATION, exact: bool = False) -> None:
-        self.geometry, self.activation, self.exact = geometry, activation, exact
+    def __init__(self, geometry: Geometry, activation: abi.Struct = abi.NO_ACTIVATION, winograd: bool = True) -> None:
+        self.geometry, self.activation, self.winograd = geometry, activation, winograd
         self._planned = functools.lru_cache(maxsize=8)(self._plan)
 
-    def _plan(self, layouts: tuple, has_bias: bool, careful: bool, threads: int, base: int) -> tuple:
+    def _plan(self, layouts: tuple, has_bias: bool, threads: int, base: int) -> tuple:
         """Return the weights and the program, given the shape and strides of the weight and of each image."""
         weight, *images = layouts
         packed = _ScratchWeights(torch.empty_strided(*weight, device="meta"), has_bias, self.geometry, base)
-        builder = Builder(careful)
+        builder = Builder()
         x, residual = [*(builder.operand(Input(index, *layout)) for index, layout in enumerate(images)), None][:2]
-        result = convolve(builder, packed, x, residual, self.activation, self.exact)  # type: ignore[arg-type]
+        result = convolve(builder, packed, x, residual, self.activation, self.winograd)  # type: ignore[arg-type]
         return packed, Executable(builder, len(images), [result], threads)
 
-    def __call__(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None, careful: bool = False
-    ) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None) -> torch.Tensor:
         images = (x,) if residual is None else (x, residual)
         layouts = tuple([(tensor.shape, tensor.stride()) for tensor in (weight, *images)])
-        key, memory = (layouts, bias is not None, careful, torch.get_num_threads()), library.scratch()
+        key, memory = (layouts, bias is not None, torch.get_num_threads()), library.scratch()
         packed, program = self._planned(*key, memory.data_ptr())
         if packed.floats > memory.numel():
             memory = library.scratch(packed.floats)
             packed, program = self._planned(*key, memory.data_ptr())
         packed.fill(weight, bias)
         results = program(images)
-        if results is None:  # Winograd's algorithm met a NaN or an infinity, which it would spread
-            return self(x, weight, bias, residual, careful=True)
+        assert results is not None  # convolutions take any numbers
         return results[0]

@@ -11,6 +11,7 @@ import torch
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.tensors import address
 from autolayout.implementations.native.training import calls
+from autolayout.implementations.patterns.finite import has_finite_norm
 
 _OUTPUT_BLOCK = 256
 _BLOCK_FLOATS = 1 << 17  # of one block's sums
@@ -67,19 +68,30 @@ class WeightGradient:
         inputs: The input channels of one group.
         threads: How many threads to cut the work for.
         winograd: Whether to use Winograd's method where the window allows it. None leaves it to an estimate.
+        may_exchange: Whether the two images may swap their parts.
 
     Attributes:
         winograd: Whether Winograd's method is used.
-        exchanged: Whether the two images swap their parts. With either, a NaN that belongs to one tap may reach all.
+        exchanged: Whether the two images swap their parts.
     """
 
     def __init__(
-        self, window: abi.Struct, groups: int, outputs: int, inputs: int, threads: int, winograd: bool | None = None
+        self,
+        window: abi.Struct,
+        groups: int,
+        outputs: int,
+        inputs: int,
+        threads: int,
+        winograd: bool | None = None,
+        may_exchange: bool = True,
     ) -> None:
         axes = window.depth, window.height, window.width
         # The input is copied once for each tap. With few output channels, it costs less to copy the gradient instead.
-        self.exchanged = groups == 1 and outputs < min(inputs, 16) and all(axis.stride == 1 for axis in axes)
+        self.exchanged = (
+            may_exchange and groups == 1 and outputs < min(inputs, 16) and all(axis.stride == 1 for axis in axes)
+        )
         if self.exchanged:
+            self._unexchanged = WeightGradient(window, groups, outputs, inputs, threads, False, may_exchange=False)
             axes = tuple(map(_reversed, axes))  # type: ignore[assignment]
             window, outputs, inputs = abi.Window(window.batch, *axes), inputs, outputs
         taps = []
@@ -119,6 +131,8 @@ class WeightGradient:
         if not self.exchanged:
             return self._run(x, grad, shape)
         turned = self._run(grad, x, (shape[1], shape[0], math.prod(shape[2:])))
+        if not has_finite_norm(turned):  # the gradient's padding has carried a NaN in x to taps that do not read it
+            return self._unexchanged(x, grad, shape)
         return turned.flip(2).transpose(0, 1).contiguous().view(shape)
 
     def _run(self, x: torch.Tensor, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

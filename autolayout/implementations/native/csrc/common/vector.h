@@ -28,6 +28,8 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t mask __attribute__((vector_size(4 * LANES)));  // what a comparison gives: all ones or all zeros a lane
 typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef double wide_vec __attribute__((vector_size(8 * LANES), aligned(8), may_alias));
+#define WIDEN(x) __builtin_convertvector(x, wide_vec)
 
 #if defined(AS_ON_ARM)  // for tests: take the branches that NEON does, on any processor
 #elif LANES == 16 && defined(__AVX512F__)

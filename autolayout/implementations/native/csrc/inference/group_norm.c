@@ -14,8 +14,11 @@ typedef struct {
 } GroupNorm;
 
 INLINE void moments_of(i64 lanes, const float *in, i64 pixel_stride, i64 count, float *mean, float *deviation) {
-  // Sums of the distances from the first pixel, which is near the mean on the scale of the spread.
-  vec origin = load_first(in, lanes), sums[4] = {0}, squares[4] = {0};
+  // Sums of the distances from the median of three pixels. That is near the mean on the scale of the spread, even if
+  // one of them is an outlier, as the corner of a padded image can be.
+  vec a = load_first(in, lanes), b = load_first(in + count / 3 * pixel_stride, lanes);
+  vec c = load_first(in + count * 5 / 7 * pixel_stride, lanes);
+  vec origin = at_least(at_most(a, b), at_most(at_least(a, b), c)), sums[4] = {0}, squares[4] = {0};
   i64 pixel = 0;
   for (; pixel + 4 <= count; pixel += 4) {
     UNROLL for (int i = 0; i < 4; i++) {

@@ -1,6 +1,8 @@
 // LayerNorm over the channels of each pixel: out = (in - mean) / sqrt(variance + eps) * gain + offset.
 //
-// Contract: at least LANES channels. The variance is taken in a second pass, so a large mean costs no precision.
+// A second pass takes the variance, and corrects the mean's rounding error. So a large mean costs no precision, and
+// equal values give exactly the offset.
+// Contract: at least LANES channels. A variance that is not finite sets `not_finite`.
 #include <math.h>
 
 #include "call.h"
@@ -28,15 +30,18 @@ static void normalize(const void *context, i64 task, i64 worker) {
     vec sum = choose(is_new, load(in + last), splat(0.0f));
     for (i64 c = 0; c < last; c += LANES) sum += load(in + c);
     vec mean = splat(sum_lanes(sum) / (float)channels), tail = choose(is_new, load(in + last) - mean, splat(0.0f));
-    vec squares = tail * tail;
+    vec distances = tail, squares = tail * tail;
     for (i64 c = 0; c < last; c += LANES) {
       vec x = load(in + c) - mean;
-      squares += x * x;
+      distances += x, squares += x * x;
     }
-    vec inverse = splat(1.0f / sqrtf(sum_lanes(squares) / (float)channels + (float)n->eps));
+    float error = sum_lanes(distances) / (float)channels,
+          variance = sum_lanes(squares) / (float)channels - error * error;
+    if (!isfinite(variance)) __atomic_store_n(call->not_finite, 1, __ATOMIC_RELAXED);
+    vec inverse = splat(1.0f / sqrtf((variance < 0 ? 0 : variance) + (float)n->eps));
     for (i64 done = 0; done < channels; done += LANES) {
       i64 c = smaller(done, last);
-      store(out + c, (load(in + c) - mean) * inverse * load(n->gain + c) + load(n->offset + c));
+      store(out + c, (load(in + c) - mean - error) * inverse * load(n->gain + c) + load(n->offset + c));
     }
   }
 }

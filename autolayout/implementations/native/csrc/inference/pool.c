@@ -4,8 +4,8 @@
 // Contract: no window is empty, and each lies inside the input. A NaN in a window gives NaN.
 #include "call.h"
 
-#define GROUP 4      // vectors of channels that are pooled side by side
-#define LONGEST 256  // pixels that are added up before the sum joins the total, which keeps rounding small
+#define GROUP 4     // vectors of channels that are pooled side by side
+#define LONGEST 32  // pixels that are added up in float. Such sums are then added in double precision
 
 enum { AVERAGE, MAXIMUM, LENGTH };
 
@@ -21,10 +21,11 @@ typedef struct {
   const Interval *windows;  // those of the depth, then the height, then the width
 } Pool;
 
-INLINE void pool_vectors(const int reduction, i64 lanes, const Pool *p, const float *in, i64 pixel_stride, Interval z,
-                         Interval y, Interval x, i64 first, float *out) {
-  i64 c[GROUP];
+INLINE void pool_vectors(const int reduction, const int is_long, i64 lanes, const Pool *p, const float *in,
+                         i64 pixel_stride, Interval z, Interval y, Interval x, i64 first, float *out) {
+  i64 c[GROUP], added = 0;
   vec total[GROUP];
+  wide_vec long_total[GROUP] = {0};
   mask nan[GROUP];
   UNROLL for (int v = 0; v < GROUP; v++) {
     c[v] = vector_start(first + v, p->channels);
@@ -34,30 +35,25 @@ INLINE void pool_vectors(const int reduction, i64 lanes, const Pool *p, const fl
   for (i64 k = z.begin; k < z.end; k++) {
     for (i64 i = y.begin; i < y.end; i++) {
       const float *row = in + (k * p->in.height + i) * p->in.width * pixel_stride;
-      if (reduction == MAXIMUM) {
-        for (i64 j = x.begin; j < x.end; j++) {
-          UNROLL for (int v = 0; v < GROUP; v++) {
-            vec value = in_register(load_first(row + j * pixel_stride + c[v], lanes));
+      for (i64 j = x.begin; j < x.end; j++) {
+        UNROLL for (int v = 0; v < GROUP; v++) {
+          vec value = in_register(load_first(row + j * pixel_stride + c[v], lanes));
+          if (reduction == MAXIMUM) {
             total[v] = at_least(value, total[v]);
             nan[v] |= value != value;
+          } else {
+            total[v] += reduction == LENGTH ? value * value : value;
           }
         }
-        continue;
-      }
-      for (i64 start = x.begin; start < x.end; start += LONGEST) {
-        vec sums[GROUP] = {0};
-        for (i64 j = start, end = smaller(x.end, start + LONGEST); j < end; j++) {
-          UNROLL for (int v = 0; v < GROUP; v++) {
-            vec value = load_first(row + j * pixel_stride + c[v], lanes);
-            sums[v] += reduction == LENGTH ? value * value : value;
-          }
+        if (is_long && ++added % LONGEST == 0) {
+          UNROLL for (int v = 0; v < GROUP; v++) long_total[v] += WIDEN(total[v]), total[v] = splat(0.0f);
         }
-        UNROLL for (int v = 0; v < GROUP; v++) total[v] += sums[v];
       }
     }
   }
   float divisor = (float)(z.divisor * y.divisor * x.divisor);
   UNROLL for (int v = 0; v < GROUP; v++) {
+    if (is_long) total[v] = __builtin_convertvector(long_total[v] + WIDEN(total[v]), vec);
     vec result = reduction == AVERAGE ? total[v] / divisor : total[v];
     if (reduction == MAXIMUM) result = choose(nan[v], splat(__builtin_nanf("")), result);
     for (int lane = 0; reduction == LENGTH && lane < LANES; lane++) result[lane] = __builtin_sqrtf(result[lane]);
@@ -79,13 +75,14 @@ static void pool_row(const void *context, i64 task, i64 worker) {
   for (i64 column = 0; column < p->out.width; column++) {
     Interval x = p->windows[p->out.depth + p->out.height + column];
     float *out = pixel_at(call->out, image, row * p->out.width + column);
+    int is_long = (z.end - z.begin) * (y.end - y.begin) * (x.end - x.begin) > 2 * LONGEST;
     for (i64 first = begin; first < end; first += GROUP) {
-#define POOL_LANES(reduction, lanes) pool_vectors(reduction, lanes, p, in, call->in.pixel_stride, z, y, x, first, out)
-#define POOL(reduction) (p->channels < LANES ? POOL_LANES(reduction, p->channels) : POOL_LANES(reduction, LANES))
+#define POOL_LANES(lanes, ...) pool_vectors(__VA_ARGS__, lanes, p, in, call->in.pixel_stride, z, y, x, first, out)
+#define POOL(...) (p->channels < LANES ? POOL_LANES(p->channels, __VA_ARGS__) : POOL_LANES(LANES, __VA_ARGS__))
       switch (p->reduction) {
-        case AVERAGE: POOL(AVERAGE); break;
-        case MAXIMUM: POOL(MAXIMUM); break;
-        default: POOL(LENGTH);
+        case AVERAGE: is_long ? POOL(AVERAGE, 1) : POOL(AVERAGE, 0); break;
+        case MAXIMUM: POOL(MAXIMUM, 0); break;
+        default: POOL(LENGTH, 1);
       }
     }
   }

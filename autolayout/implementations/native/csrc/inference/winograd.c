@@ -3,13 +3,26 @@
 // A tile of (side + 2)^2 inputs is transformed into as many planes. Each plane is one matrix product with transformed
 // weights, and the planes are transformed back. A 3-D kernel's depth joins the input channels in that product.
 // out = activation(convolution(in) + bias + second).
+//
+// A tile's rounding errors are in proportion to its largest numbers, and reach all its outputs. So an output that is
+// far smaller than the rest of its tile is "swamped", and is computed again directly. That one rule keeps exact zeros,
+// and confines a NaN, an infinity or a huge no-data value to the outputs that read it. See swamped_pixels.
+//
 // Contract: a group has at least LANES input and output channels, `block` <= MOST_TILES, and the scratch memory is as
-// convolution.py computes it. A NaN or an infinity would spread over its whole tile, so meeting one sets `not_finite`.
+// convolution.py computes it.
+#include <math.h>
+
 #include "../common/product.h"
 #include "call.h"
 
 #define MOST_TILES 96
 #define GAP 16  // floats between planes, so that they do not fall into the same cache sets
+
+#define MOST_SWAMPED 96  // pixels that are computed directly at a time
+
+// Shares of a tile's typical result. Ordinary data has a small result once in 160, and a tiny one once in 10,000.
+#define SMALL (1.0f / 128)
+#define TINY (1.0f / 8192)
 
 // The 4x4 tile interpolates at 0, P, -P, Q, -Q and infinity. These points round less than the usual 1 and 2.
 #define P 0.625f
@@ -19,7 +32,9 @@ typedef struct {
   i64 side;  // of a tile's outputs
   Extent in, out, padding;
   i64 kernel_depth, groups, inputs, outputs;  // the channels are those of one group
-  const float *weights, *bias;
+  const float *weights;                       // transformed
+  const float *packed;                        // the same weights as conv.c takes them
+  const float *bias;
   const float *zeros;  // as many as the larger channel count
   i64 block, parts;    // a task takes `block` tiles, and one of `parts` shares of the output channels
   i64 chunk;           // units of output channels between two output transforms
@@ -64,12 +79,13 @@ INLINE void transform_kernel(const int side, const vec g[3], vec u[6]) {
   u[3] = (even_q + Q * g[1]) * over_q, u[4] = (even_q - Q * g[1]) * over_q;
 }
 
+// An output pixel. A tile is known by its first one.
 typedef struct {
-  i64 image, z, y, x;  // of its first output
-} Tile;
+  i64 image, z, y, x;
+} Position;
 
 // Transform one tile of one depth slice, for all input channels, into `planes`, which lie `stride` floats apart.
-INLINE void read_tile(const int side, const Winograd *w, View in, Tile tile, i64 z, float *planes, i64 stride) {
+INLINE void read_tile(const int side, const Winograd *w, View in, Position tile, i64 z, float *planes, i64 stride) {
   const int span = side + 2;
   const float *pixels[6][6];
   UNROLL for (int i = 0; i < span; i++) {
@@ -95,35 +111,86 @@ INLINE void read_tile(const int side, const Winograd *w, View in, Tile tile, i64
   }
 }
 
-// Transform one tile's planes back, for the output vectors from `begin` to `end`. Returns zeros if all was finite.
-INLINE vec write_tile(const int side, const Call *call, const Winograd *w, Tile tile, const float *planes, i64 stride,
-                      i64 begin, i64 end) {
-  const int span = side + 2, kind = (int)w->activation.kind;
+// Transform one vector of a tile's planes along the first axis. Returns the size of a typical result for each channel,
+// which is NaN where a result may not be finite.
+INLINE vec transform_columns(const int side, const float *planes, i64 stride, vec half[4][6]) {
+  const int span = side + 2;
+  vec m[6], y[4], total = splat(0.0f);
+  for (int j = 0; j < span; j++) {
+    UNROLL for (int i = 0; i < span; i++) m[i] = in_register(load(planes + (j * span + i) * stride));
+    vec sum = absolute(m[0]);
+    UNROLL for (int i = 1; i < span; i++) sum += absolute(m[i]);
+    total += sum;
+    transform_output(side, m, y);
+    UNROLL for (int i = 0; i < side; i++) half[i][j] = y[i];
+  }
+  // The divisors are those of random data. No result is 16 times the total.
+  return total * (side == 2 ? 1.0f / 7 : 1.0f / 40) + total * 16.0f * 0.0f;
+}
+
+INLINE mask is_below(vec size, vec limit) { return ~(size >= limit); }  // NaN counts as below
+
+// Return whether `any` holds in any channel, or `most` in most of those whose results are not all zero.
+INLINE int any_or_most(mask any, mask most, vec typical) {
+  vec votes = choose(most, splat(1.0f), choose(typical == 0.0f, splat(0.5f), splat(0.0f)));
+  return sum_lanes(choose(any, splat(LANES), votes)) > LANES / 2;
+}
+
+// Return bit `4 * row + column` for each pixel of a tile that has a swamped result in one vector of channels.
+//
+// A result is swamped if it could be rounding error alone, or if it is small and chance does not explain that: most
+// channels of its pixel are small too, or several pixels of its channel.
+static __attribute__((noinline)) unsigned swamped_pixels(const Winograd *w, const float *planes, i64 stride, i64 height,
+                                                         i64 width) {
+  vec half[4][6], y[4][4], small_count = splat(0.0f);
+  vec typical = w->side == 2 ? transform_columns(2, planes, stride, half) : transform_columns(4, planes, stride, half);
+  // Six standard deviations of the measured error, which grows with the length of the sums.
+  vec noise = typical * (1e-6f * (4 + 0.75f * sqrtf((float)(w->kernel_depth * w->inputs)))), small = typical * SMALL;
+  for (i64 i = 0; i < height; i++) {
+    w->side == 2 ? transform_output(2, half[i], y[i]) : transform_output(4, half[i], y[i]);
+    for (i64 j = 0; j < width; j++) small_count += choose(absolute(y[i][j]) < small, splat(1.0f), splat(0.0f));
+  }
+  vec limit = choose(small_count >= 4.0f, small, noise);
+  unsigned pixels = 0;
+  for (i64 i = 0; i < height; i++) {
+    for (i64 j = 0; j < width; j++) {
+      vec size = absolute(y[i][j]);
+      pixels |= (unsigned)any_or_most(is_below(size, limit), size < small, typical) << (4 * i + j);
+    }
+  }
+  return pixels;
+}
+
+// Transform one tile's planes back, for the output vectors from `begin` to `end`. Returns its swamped_pixels.
+INLINE unsigned write_tile(const int side, const Call *call, const Winograd *w, Position tile, const float *planes,
+                           i64 stride, i64 begin, i64 end) {
+  const int kind = (int)w->activation.kind;
   i64 height = smaller(side, w->out.height - tile.y), width = smaller(side, w->out.width - tile.x);
   i64 pixel = (tile.z * w->out.height + tile.y) * w->out.width + tile.x, pixel_stride = call->out.pixel_stride;
   i64 row = w->out.width * pixel_stride, residual_stride = call->second.pixel_stride,
       residual_row = w->out.width * residual_stride;
   float *out = pixel_at(call->out, tile.image, pixel);
   const float *residual = call->second.data ? pixel_at(call->second, tile.image, pixel) : NULL;
-  vec check = splat(0.0f), low = lowest_of(&w->activation), high = highest_of(&w->activation);
+  unsigned swamped = 0;
+  vec low = lowest_of(&w->activation), high = highest_of(&w->activation);
   for (i64 v = begin; v < end; v++, planes += LANES) {
     i64 c = vector_start(v, w->outputs);
-    vec half[4][6], m[6], y[4], bias = load(w->bias + c);
-    for (int j = 0; j < span; j++) {
-      UNROLL for (int i = 0; i < span; i++) m[i] = load(planes + (j * span + i) * stride);
-      transform_output(side, m, y);
-      UNROLL for (int i = 0; i < side; i++) half[i][j] = y[i];
-    }
+    vec half[4][6], y[4], bias = load(w->bias + c);
+    vec typical = transform_columns(side, planes, stride, half), least = typical;
     for (int i = 0; i < height; i++) {
       transform_output(side, half[i], y);
-      check += (y[0] + y[side - 1]) * 0.0f;
       UNROLL for (int j = 0; j < side; j++) {
         if (j >= width) break;
+        least = at_most(absolute(y[j]), least);
         vec value = y[j] + bias;
         if (residual) value += load(residual + i * residual_row + j * residual_stride + c);
         if (kind == RELU || kind == CLAMP) value = activate(CLAMP, value, low, high);
         store(out + i * row + j * pixel_stride + c, value);
       }
+    }
+    // Each channel's least result clears nearly all tiles of ordinary data.
+    if (any_or_most(is_below(least, typical * TINY), least < typical * SMALL, typical)) {
+      swamped |= swamped_pixels(w, planes, stride, height, width);
     }
   }
   if (kind > CLAMP) {
@@ -132,7 +199,45 @@ INLINE vec write_tile(const int side, const Call *call, const Winograd *w, Tile 
     activate_rows(&w->activation, rows, height * width, begin * LANES,
                   smaller(end * LANES, w->outputs) - begin * LANES);
   }
-  return check;
+  return swamped;
+}
+
+// Compute some pixels without Winograd's algorithm, for the output vectors from `begin` to `end`.
+static void convolve_directly(const Call *call, const Winograd *w, const Position *pixels, i64 count, i64 begin,
+                              i64 end) {
+  const float *rows[MOST_SWAMPED], *residual[MOST_SWAMPED];
+  float *out[MOST_SWAMPED];
+  for (i64 i = 0; i < count; i++) {
+    i64 pixel = (pixels[i].z * w->out.height + pixels[i].y) * w->out.width + pixels[i].x;
+    out[i] = pixel_at(call->out, pixels[i].image, pixel);
+    if (call->second.data) residual[i] = pixel_at(call->second, pixels[i].image, pixel);
+  }
+  i64 taps = 9 * w->kernel_depth, vectors = divide_up(w->outputs, LANES);
+  Product p = {.rows = rows, .count = count, .taps = 1, .depth = w->inputs, .out = out, .lanes = LANES};
+  for (i64 tap = 0; tap < taps; tap++, p.resume = 1) {
+    for (i64 i = 0; i < count; i++) {
+      i64 z = pixels[i].z + tap / 9 - w->padding.depth, y = pixels[i].y + tap / 3 % 3 - w->padding.height;
+      i64 x = pixels[i].x + tap % 3 - w->padding.width;
+      int inside = z >= 0 && z < w->in.depth && y >= 0 && y < w->in.height && x >= 0 && x < w->in.width;
+      rows[i] = inside ? pixel_at(call->in, pixels[i].image, (z * w->in.height + y) * w->in.width + x) : w->zeros;
+    }
+    if (tap == taps - 1) {
+      p.residual = call->second.data ? residual : NULL;
+      p.activation = &w->activation;
+    }
+    for (i64 v = begin, panel; v < end; v += panel) {
+      panel = panel_width(vectors - v);
+      p.weights = w->packed + (v * taps + tap * panel) * w->inputs * LANES;
+      p.upcoming = p.weights + panel * w->inputs * LANES;
+      p.column = vector_start(v, w->outputs);
+      p.last = vector_start(v + panel - 1, w->outputs) - p.column;
+      p.bias = w->bias + p.column;
+      multiply_panel(&p, panel);
+    }
+  }
+  if (needs_second_pass(&w->activation)) {
+    activate_rows(&w->activation, out, count, begin * LANES, smaller(end * LANES, w->outputs) - begin * LANES);
+  }
 }
 
 INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, i64 task, i64 worker) {
@@ -146,12 +251,12 @@ INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, 
   float *in_planes = call->scratch + worker * call->scratch_size;
   float *out_planes = in_planes + divide_up(planes * in_stride, 16) * 16;
 
-  Tile tiles[MOST_TILES];
+  Position tiles[MOST_TILES];
   const float *rows[MOST_TILES];
   float *out[MOST_TILES];
   for (i64 t = 0; t < count; t++) {
     i64 row = (first + t) / across, slice = row / down;
-    tiles[t] = (Tile){slice / w->out.depth, slice % w->out.depth, row % down * side, (first + t) % across * side};
+    tiles[t] = (Position){slice / w->out.depth, slice % w->out.depth, row % down * side, (first + t) % across * side};
     rows[t] = in_planes + t * depth;
     out[t] = out_planes + t * width;
     for (i64 k = 0; k < w->kernel_depth; k++) {
@@ -161,7 +266,6 @@ INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, 
   }
 
   Product p = {.rows = rows, .count = count, .taps = 1, .depth = depth, .out = out, .lanes = LANES};
-  vec check = splat(0.0f);
   for (i64 unit = units * part / w->parts, stop = units * (part + 1) / w->parts; unit < stop; unit += w->chunk) {
     i64 begin = unit_start(unit, vectors), end = unit_start(smaller(unit + w->chunk, stop), vectors);
     for (i64 plane = 0; plane < planes; plane++) {
@@ -177,9 +281,19 @@ INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, 
         v += panel;
       }
     }
-    for (i64 t = 0; t < count; t++) check += write_tile(side, call, w, tiles[t], out[t], out_stride, begin, end);
+    Position swamped[MOST_SWAMPED];
+    for (i64 t = 0, found = 0; t < count; t++) {
+      Position tile = tiles[t];
+      for (unsigned set = write_tile(side, call, w, tile, out[t], out_stride, begin, end); set; set &= set - 1) {
+        int bit = __builtin_ctz(set);
+        swamped[found++] = (Position){tile.image, tile.z, tile.y + bit / 4, tile.x + bit % 4};
+      }
+      if (found && (found + side * side > MOST_SWAMPED || t == count - 1)) {
+        convolve_directly(call, w, swamped, found, begin, end);
+        found = 0;
+      }
+    }
   }
-  if (sum_lanes(check) != 0.0f) __atomic_store_n(call->not_finite, 1, __ATOMIC_RELAXED);
 }
 
 INLINE i64 tasks_for_a_group(const Call *call, const Winograd *w) {
@@ -196,7 +310,9 @@ static void convolve_block(const void *context, i64 task, i64 worker) {
   call.out.data += group * w.outputs;
   if (call.second.data) call.second.data += group * w.outputs;
   w.bias += group * w.outputs;
-  w.weights += group * planes * w.kernel_depth * w.inputs * divide_up(w.outputs, LANES) * LANES;
+  i64 plane_size = w.kernel_depth * w.inputs * divide_up(w.outputs, LANES) * LANES;
+  w.weights += group * planes * plane_size;
+  w.packed += group * 9 * plane_size;
   if (w.side == 2) {
     convolve_tiles(2, &call, &w, task % tasks, worker);
   } else {

@@ -30,8 +30,6 @@ INLINE vec load_or(const float *array, i64 at, i64 count, float absent) {
 // Images are read in the order of memory, which is the only order that the processor prefetches well. So sums over
 // their rows are kept in memory too: in float over a strip of rows, and in double precision over the strips.
 #define STRIP 32
-typedef double wide_vec __attribute__((vector_size(8 * LANES), aligned(8), may_alias));
-#define WIDEN(x) __builtin_convertvector(x, wide_vec)
 #define WIDE_AT(pointer) (*(wide_vec *)(pointer))
 
 INLINE void add_to(float *sum, vec value) { store(sum, load(sum) + value); }

@@ -12,6 +12,7 @@ typedef struct {
   i64 scratch_size;
   float *scratch;  // for each worker
   float *sums;     // a block's for each worker, or for each task if the pixels are cut into parts
+  int *gave_up;    // set if Winograd's algorithm did
 } WeightGradientJob;
 
 // Return a task's block, and where its part of the weight starts.
@@ -73,7 +74,13 @@ static void sum_block(const void *arguments, i64 task, i64 worker) {
     block.sums = dweight;
     block.row_stride = call->inputs;
   }
-  (call->winograd ? winograd_sums : direct_sums)(call, &block, job->scratch + worker * job->scratch_size);
+  float *scratch = job->scratch + worker * job->scratch_size;
+  if (!call->winograd) {
+    direct_sums(call, &block, scratch);
+  } else if (__atomic_load_n(job->gave_up, __ATOMIC_RELAXED) || !winograd_sums(call, &block, scratch)) {
+    __atomic_store_n(job->gave_up, 1, __ATOMIC_RELAXED);
+    return;
+  }
   if (call->parts == 1 && !in_place) write_rows(job, &block, 0, block.outputs, dweight);
 }
 
@@ -88,18 +95,26 @@ static void add_parts(const void *arguments, i64 task, i64 worker) {
 }
 
 EXPORT void al_train_weight_gradient(const WeightGradient *call, Workspace *workspace) {
+  int gave_up = 0;
   WeightGradientJob job = {
+      .gave_up = &gave_up,
       .call = call,
       .output_blocks = divide_up(call->outputs, call->output_block),
       .input_blocks = divide_up(call->inputs, call->input_block),
       .row_stride = spread(call->tap_count * call->input_block),
-      .scratch_size = round_up(call->winograd ? winograd_scratch(call) : direct_scratch(call), 16)};
+      .scratch_size = round_up(larger(call->winograd ? winograd_scratch(call) : 0, direct_scratch(call)), 16)};
   i64 tasks = call->groups * job.output_blocks * job.input_blocks * call->parts;
   i64 workers = smaller(tasks, workspace->threads), slots = call->parts > 1 ? tasks : workers;
   if (!reserve(workspace, workers * job.scratch_size + slots * call->output_block * job.row_stride)) return;
   job.scratch = workspace->memory;
   job.sums = job.scratch + workers * job.scratch_size;
   parallel(workers, tasks, sum_block, &job);
+  WeightGradient direct = *call;
+  if (gave_up) {  // for every block, because the two methods cut the pixels into different parts
+    direct.winograd = 0;
+    job.call = &direct;
+    parallel(workers, tasks, sum_block, &job);
+  }
   if (call->parts > 1) parallel(workers, tasks, add_parts, &job);
 }
 

@@ -37,7 +37,8 @@ typedef struct {
 i64 direct_scratch(const WeightGradient *call);
 void direct_sums(const WeightGradient *call, const Block *block, float *scratch);
 i64 winograd_scratch(const WeightGradient *call);
-void winograd_sums(const WeightGradient *call, const Block *block, float *scratch);
+// Returns 0 if the data does not suit it: it is not finite, or too many taps are swamped by rounding errors.
+int winograd_sums(const WeightGradient *call, const Block *block, float *scratch);
 
 // A stride of at least `floats`, and an odd number of cache lines, so that a column spreads over all of the cache's
 // sets.

@@ -1,11 +1,18 @@
 // A block of a weight gradient by Winograd's F(4x4, 3x3), which takes a quarter of the multiplications:
 //     dweight = G' (sum over tiles of (A grad A') * (B' x B)) G.
 //
+// Rounding errors are in proportion to the largest numbers in the tiles, and reach all nine taps. So, as in
+// inference/winograd.c, a tap that is far smaller than the rest is "swamped", and is computed again directly.
+//
 // Contract: see weight_sums.h. Along the height and the width, the kernel is 3 and the stride and dilation are 1.
 // `taps` lists all nine for each depth that it lists. The depths are summed one after another.
+// A block has at most WIDEST input and output channels.
 #include "weight_sums.h"
 
 #define PLANES 36
+#define WIDEST 64
+#define TINY (1.0f / 4096)  // of a typical tap. A smaller one may be swamped
+#define MOST_REDONE 12      // numbers for each pixel. With more, the direct method is faster
 
 typedef struct {
   i64 a_stride, b_stride;           // from one tile's channels to the next one's
@@ -84,44 +91,194 @@ INLINE void transform_square(Square square, int side, i64 channels, float *to, i
   if (c < channels) transform_vector(&square, side, 0, to, plane, c, (channels - c) & (LANES - 1));
 }
 
-INLINE void finish_vector(const float *sums, i64 plane, float *to, i64 inputs, i64 c, i64 count) {
-  vec half[6][3], line[6], done[3];
+// The size of a typical tap for each pair of channels, or NaN where a tap may not be finite.
+INLINE vec typical_tap(const float *sums, i64 plane) {
+  // Planes 2 and 4 along each axis are made of the same pixels as 1 and 3. The divisor is that of random data.
+  static const int read[4] = {0, 1, 3, 5};
+  vec rows[4] = {0};
+  UNROLL for (int i = 0; i < 4; i++) {
+    UNROLL for (int j = 0; j < 4; j++) rows[i] += absolute(load(sums + (read[i] * 6 + read[j]) * plane));
+  }
+  vec total = (rows[0] + rows[1]) + (rows[2] + rows[3]);
+  return total * (1.0f / 144) + total * 64.0f * 0.0f;
+}
+
+// Write the nine taps for one vector of input channels. The first plane of `sums` then holds the typical tap of each
+// channel that has a tiny one, NaN for one that is not finite, and otherwise zero. The same is added to `tiny`.
+INLINE void finish_vector(float *sums, i64 plane, float *to, i64 inputs, vec *tiny, i64 c, i64 count) {
+  vec half[6][3], line[6], done[3], typical = typical_tap(sums + c, plane), least = typical;
   UNROLL for (int i = 0; i < 6; i++) {
-    UNROLL for (int j = 0; j < 6; j++) line[j] = load_first(sums + (i * 6 + j) * plane + c, count);
+    UNROLL for (int j = 0; j < 6; j++) line[j] = load(sums + (i * 6 + j) * plane + c);
     transform_sums(line, half[i]);
   }
   UNROLL for (int j = 0; j < 3; j++) {
     UNROLL for (int i = 0; i < 6; i++) line[i] = half[i][j];
     transform_sums(line, done);
-    UNROLL for (int i = 0; i < 3; i++) store_first(to + (i * 3 + j) * inputs + c, done[i], count);
+    UNROLL for (int i = 0; i < 3; i++) {
+      store_first(to + (i * 3 + j) * inputs + c, done[i], count);
+      least = at_most(absolute(done[i]), least);
+    }
+  }
+  vec found = choose(least < typical * TINY, typical, typical * 0.0f);
+  store(sums + c, found);
+  *tiny += found;
+}
+
+// The tiles that a block sums at one depth of the kernel: those of its part, in the output planes at which that depth
+// lies inside the input.
+typedef struct {
+  const WeightGradient *call;
+  const Block *block;
+  i64 shift, first_depth, depths, down, across, first, end;
+  float *taps;  // the block's sums at this depth
+} Tiles;
+
+static Tiles tiles_of(const WeightGradient *call, const Block *block, i64 first_tap) {
+  const Axis *depth = &call->window.depth;
+  Tiles t = {.call = call, .block = block, .shift = call->taps[first_tap].depth};
+  t.first_depth = divide_up(larger(0, -t.shift), depth->stride);
+  t.depths = smaller(depth->output, divide_up(depth->input - t.shift, depth->stride)) - t.first_depth;
+  t.down = divide_up(call->window.height.output, 4), t.across = divide_up(call->window.width.output, 4);
+  i64 all = call->window.batch * t.depths * t.down * t.across;
+  t.first = share_start(all, call->parts, block->part), t.end = share_start(all, call->parts, block->part + 1);
+  t.taps = block->sums + first_tap * block->inputs;
+  return t;
+}
+
+INLINE void locate(const Tiles *t, i64 tile, Square *grad, Square *x) {
+  const WeightGradient *call = t->call;
+  const Axis *depth = &call->window.depth, *height = &call->window.height, *width = &call->window.width;
+  i64 row = tile / t->across, left = tile % t->across * 4, top = row % t->down * 4;
+  i64 image = row / t->down / t->depths, d = t->first_depth + row / t->down % t->depths;
+  i64 output = (image * depth->output + d) * height->output * width->output;
+  i64 input = (image * depth->input + d * depth->stride + t->shift) * height->input * width->input;
+  *grad = (Square){
+      t->block->grad + output * call->grad_stride, height->output, width->output, call->grad_stride, top, left};
+  *x = (Square){t->block->x + input * call->x_stride,
+                height->input,
+                width->input,
+                call->x_stride,
+                top - height->padding,
+                left - width->padding};
+}
+
+// The pixels of a run of tiles that lie inside the image. Rows and columns count from the first tile's corner.
+typedef struct {
+  Square first;
+  i64 top, bottom, left, right;
+} Strip;
+
+INLINE Strip strip_of(Square s, i64 rows, i64 columns) {
+  return (Strip){s, larger(0, -s.top), smaller(rows, s.height - s.top), larger(0, -s.left),
+                 smaller(columns, s.width - s.left)};
+}
+
+INLINE const float *pixel_in(const Strip *strip, i64 row, i64 column) {
+  const Square *s = &strip->first;
+  return s->plane + ((s->top + row) * s->width + s->left + column) * s->pixel_stride;
+}
+
+// Find the strips from a tile to the end of its row. Returns the next tile.
+static i64 next_strips(const Tiles *t, i64 tile, Strip *grad, Strip *x) {
+  i64 count = smaller(t->across - tile % t->across, t->end - tile);
+  Square grad_square, x_square;
+  locate(t, tile, &grad_square, &x_square);
+  *grad = strip_of(grad_square, 4, 4 * count), *x = strip_of(x_square, 6, 4 * count + 2);
+  return tile + count;
+}
+
+typedef struct {
+  i64 grad, x;
+} Nonzeros;
+
+// Return whether a tiny tap is swamped, and if so count its channels' nonzero numbers. It is not swamped if it is a sum
+// of ordinary terms that happen to cancel, which the first few of them show.
+static int is_swamped(const Tiles *t, i64 output, i64 input, i64 tap, double typical, Nonzeros *nonzeros) {
+  double squares = 0;
+  i64 down = tap / 3, right = tap % 3;
+  for (i64 tile = t->first; tile < t->end;) {
+    Strip grad, x;
+    tile = next_strips(t, tile, &grad, &x);
+    for (i64 i = larger(grad.top, x.top - down); i < smaller(grad.bottom, x.bottom - down); i++) {
+      for (i64 j = larger(grad.left, x.left - right); j < smaller(grad.right, x.right - right); j++) {
+        double a = pixel_in(&grad, i, j)[output], b = pixel_in(&x, i + down, j + right)[input];
+        squares += a * b * (a * b);
+        nonzeros->grad += a != 0, nonzeros->x += b != 0;
+      }
+      if (squares * 256 > typical * typical) return 0;
+    }
+  }
+  return 1;
+}
+
+// Compute directly every tap of one input channel, or of one output channel. Returns how many nonzero numbers it has.
+static i64 redo_channel(const Tiles *t, int is_input, i64 channel) {
+  const Block *block = t->block;
+  i64 others = is_input ? block->outputs : block->inputs, sign = is_input ? -1 : 1, nonzeros = 0;
+  float sums[9][WIDEST] = {0};
+  double totals[9][WIDEST] = {0};
+  for (i64 tile = t->first; tile < t->end;) {
+    Strip own, other;
+    tile = is_input ? next_strips(t, tile, &other, &own) : next_strips(t, tile, &own, &other);
+    for (i64 i = own.top; i < own.bottom; i++) {
+      for (i64 j = own.left; j < own.right; j++) {
+        float value = pixel_in(&own, i, j)[channel];
+        if (value == 0) continue;
+        for (i64 tap = 0; tap < 9; tap++) {
+          i64 row = i + sign * (tap / 3), column = j + sign * (tap % 3);
+          if (row < other.top || row >= other.bottom || column < other.left || column >= other.right) continue;
+          const float *pixel = pixel_in(&other, row, column);
+          for (i64 c = 0; c < others; c += LANES) add_to(sums[tap] + c, value * load_first(pixel + c, others - c));
+        }
+        if (++nonzeros % (4 * STRIP) == 0) end_strip((float *)sums, (double *)totals, 9 * WIDEST);
+      }
+    }
+  }
+  for (i64 tap = 0; tap < 9; tap++) {
+    for (i64 c = 0; c < others; c++) {
+      i64 output = is_input ? c : channel, input = is_input ? channel : c;
+      t->taps[output * block->row_stride + tap * block->inputs + input] = (float)(totals[tap][c] + sums[tap][c]);
+    }
+  }
+  return nonzeros;
+}
+
+typedef struct {
+  uint64_t inputs;  // a bit for each channel
+  i64 nonzeros;
+} Redone;
+
+// Mend the swamped taps of one output channel. They come from sparse data as a rule, and then in whole channels, so the
+// sparser channel of each such pair is computed again.
+static void mend_output(const Tiles *t, i64 output, const float *typical, Redone *redone) {
+  const float *taps = t->taps + output * t->block->row_stride;
+  for (i64 input = 0, inputs = t->block->inputs; input < inputs; input++) {
+    if (typical[input] == 0) continue;
+    for (i64 tap = 0; tap < 9 && !(redone->inputs >> input & 1); tap++) {
+      Nonzeros nonzeros = {0, 0};
+      if (__builtin_fabsf(taps[tap * inputs + input]) >= typical[input] * TINY) continue;
+      if (!is_swamped(t, output, input, tap, typical[input], &nonzeros)) continue;
+      if (nonzeros.grad < nonzeros.x) {
+        redone->nonzeros += redo_channel(t, 0, output);
+        return;
+      }
+      redone->nonzeros += redo_channel(t, 1, input);
+      redone->inputs |= (uint64_t)1 << input;
+    }
   }
 }
 
-// Find the nine taps at one depth of the kernel, from the output planes at which that depth lies inside the input.
-static void sum_depth(const WeightGradient *call, const Block *block, i64 first_tap, float *scratch) {
-  const Axis *depth = &call->window.depth, *height = &call->window.height, *width = &call->window.width;
+// Find the nine taps at one depth of the kernel. Returns 0 if the direct method has to.
+static int sum_depth(const WeightGradient *call, const Block *block, i64 first_tap, float *scratch) {
   const Layout layout = layout_of(call);
+  const Tiles all = tiles_of(call, block, first_tap);
   float *a = scratch, *b = a + PLANES * layout.a_plane, *sums = b + PLANES * layout.b_plane;
-  i64 shift = call->taps[first_tap].depth, nearest = divide_up(larger(0, -shift), depth->stride);
-  i64 depths = smaller(depth->output, divide_up(depth->input - shift, depth->stride)) - nearest;
-  i64 down = divide_up(height->output, 4), across = divide_up(width->output, 4);
-  i64 all = call->window.batch * depths * down * across, first = share_start(all, call->parts, block->part);
-  i64 length = share_start(all, call->parts, block->part + 1) - first, steps = larger(1, divide_up(length, call->step));
+  i64 length = all.end - all.first, steps = larger(1, divide_up(length, call->step));
   for (i64 step = 0; step < steps; step++) {
     i64 start = share_start(length, steps, step), tiles = share_start(length, steps, step + 1) - start;
     for (i64 t = 0; t < tiles; t++) {
-      i64 row = (first + start + t) / across, left = (first + start + t) % across * 4, top = row % down * 4;
-      i64 image = row / down / depths, d = nearest + row / down % depths;
-      i64 output = (image * depth->output + d) * height->output * width->output;
-      i64 input = (image * depth->input + d * depth->stride + shift) * height->input * width->input;
-      Square grad = {
-          block->grad + output * call->grad_stride, height->output, width->output, call->grad_stride, top, left};
-      Square x = {block->x + input * call->x_stride,
-                  height->input,
-                  width->input,
-                  call->x_stride,
-                  top - height->padding,
-                  left - width->padding};
+      Square grad, x;
+      locate(&all, all.first + start + t, &grad, &x);
       transform_square(grad, 4, block->outputs, a + t * layout.a_stride, layout.a_plane);
       transform_square(x, 6, block->inputs, b + t * layout.b_stride, layout.b_plane);
     }
@@ -131,12 +288,25 @@ static void sum_depth(const WeightGradient *call, const Block *block, i64 first_
                      step > 0, NULL);
     }
   }
+  float tiny_taps[WIDEST];
   for (i64 output = 0; output < block->outputs; output++) {
-    float *to = block->sums + output * block->row_stride + first_tap * block->inputs;
-    EACH_VECTOR(block->inputs, finish_vector, sums + output * layout.b_stride, layout.sum_plane, to, block->inputs);
+    vec tiny = splat(0.0f);
+    EACH_VECTOR(block->inputs, finish_vector, sums + output * layout.b_stride, layout.sum_plane,
+                all.taps + output * block->row_stride, block->inputs, &tiny);
+    tiny_taps[output] = sum_lanes(tiny);
+    if (__builtin_isnan(tiny_taps[output])) return 0;
   }
+  Redone redone = {0, 0};
+  for (i64 output = 0; output < block->outputs; output++) {
+    if (tiny_taps[output] > 0) mend_output(&all, output, sums + output * layout.b_stride, &redone);
+    if (redone.nonzeros > MOST_REDONE * 16 * length) return 0;
+  }
+  return 1;
 }
 
-void winograd_sums(const WeightGradient *call, const Block *block, float *scratch) {
-  for (i64 tap = 0; tap < call->tap_count; tap += 9) sum_depth(call, block, tap, scratch);
+int winograd_sums(const WeightGradient *call, const Block *block, float *scratch) {
+  for (i64 tap = 0; tap < call->tap_count; tap += 9) {
+    if (!sum_depth(call, block, tap, scratch)) return 0;
+  }
+  return 1;
 }
