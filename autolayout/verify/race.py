@@ -141,7 +141,7 @@ class _Models(clock.Turns[str]):
         self._attempt(name, warm_up)
 
     def remove(self, name: str) -> None:
-        """Stop timing a model, and free its derived weights."""
+        """Stop timing a model, and free its cached weights."""
         self.running.pop(name, None)
         if name in self._models:
             drop_weights(self._models.pop(name))

@@ -17,30 +17,32 @@ from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.site import Site
 from autolayout.plan.records import TRAINING
 
-_CHAIN = norm_patterns.batch_norm_pattern(toolkit.ACTIVATIONS)
+_NORM = norm_patterns.batch_norm_pattern(toolkit.ACTIVATIONS)
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:
-    match = _CHAIN.find(graph, node)
+    match = _NORM.find(graph, node)
     return match if match is not None and match.detail.kind == norm_patterns.BATCH else None
 
 
 def _check(site: Site) -> str | None:
-    chain: norm_patterns.FusedNorm = site.detail
-    running = [meta for meta in map(tensor_meta, (chain.running_mean, chain.running_var)) if meta]
+    pattern: norm_patterns.FusedNorm = site.detail
+    running = [meta for meta in map(tensor_meta, (pattern.running_mean, pattern.running_var)) if meta]
     if any(meta.strides != (1,) for meta in running):
         return "its running statistics are not contiguous"
-    return toolkit.why_not_these(meta.dtype for meta in chain.tensors)
+    return toolkit.why_not_these(meta.dtype for meta in pattern.tensors)
 
 
 def _build(site: Site) -> Callable[..., Any]:
     from autolayout.implementations.cuda.kernels.norm import normalize
     from autolayout.implementations.cuda.kernels.norm_forward import Norm
 
-    chain: norm_patterns.FusedNorm = site.detail
-    norm = Norm(1, float(chain.eps), chain.epilogue, site.output.dtype, pools_batch=True, momentum=chain.momentum)
-    gain, offset, mean, variance = map(site.reader, (chain.weight, chain.bias, chain.running_mean, chain.running_var))
-    channels, has_residual = site.output.shape[1], chain.epilogue.residual is not None
+    pattern: norm_patterns.FusedNorm = site.detail
+    norm = Norm(1, float(pattern.eps), pattern.epilogue, site.output.dtype, pools_batch=True, momentum=pattern.momentum)
+    gain, offset, mean, variance = map(
+        site.reader, (pattern.weight, pattern.bias, pattern.running_mean, pattern.running_var)
+    )
+    channels, has_residual = site.output.shape[1], pattern.epilogue.residual is not None
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:
         x, residual = inputs[0], inputs[-1] if has_residual else None
@@ -56,7 +58,7 @@ def add_entries() -> None:
     """Register this file's implementation."""
     register(
         "triton_batch_norm",
-        Pattern(_CHAIN.description, _find),
+        Pattern(_NORM.description, _find),
         _build,
         devices="cuda",
         modes=TRAINING,

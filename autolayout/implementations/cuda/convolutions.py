@@ -1,4 +1,4 @@
-"""A convolution's chain in inference on CUDA: as one cuDNN call, or as cuDNN's convolution and one Triton pass.
+"""A convolution and what follows it, in inference: as one cuDNN call, or as cuDNN's convolution and one Triton pass.
 
 torch adds a cuDNN convolution's bias in a pass of its own, so folding a norm into the weights saves nothing by itself.
 """
@@ -35,7 +35,7 @@ _cudnn: Any = torch.backends.cudnn  # its flags are set up at import, unseen by 
 
 
 @dataclasses.dataclass(frozen=True)
-class _LongChain(conv_patterns.FusedConv):
+class _ExtendedConv(conv_patterns.FusedConv):
     """A FusedConv and one more operation: an activation that it cannot hold, or a factor after the residual."""
 
     factor: float = 1.0
@@ -51,7 +51,7 @@ def _factor_at(node: fx.Node, value: fx.Node) -> float | None:
     return float(number) if kind(node) == "mul" else 1 / number
 
 
-def _find_long_chain(graph: GraphView, node: fx.Node) -> Match | None:
+def _find_extended(graph: GraphView, node: fx.Node) -> Match | None:
     match = conv_patterns.CONVOLUTION.find(graph, node)
     if match is None:
         return None
@@ -64,7 +64,7 @@ def _find_long_chain(graph: GraphView, node: fx.Node) -> Match | None:
         elif (number := _factor_at(user, match.output)) is not None:
             nodes, factor = [*nodes, user], number
     return Match(
-        tuple(nodes), nodes[-1], detail=_LongChain(**vars(match.detail) | {"epilogue": epilogue}, factor=factor)
+        tuple(nodes), nodes[-1], detail=_ExtendedConv(**vars(match.detail) | {"epilogue": epilogue}, factor=factor)
     )
 
 
@@ -79,13 +79,13 @@ def with_nhwc_weight(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
 
 
 def _with_epilogue(
-    chain: conv_patterns.FusedConv, geometry: Geometry, epilogue: Epilogue, factor: float = 1.0
+    pattern: conv_patterns.FusedConv, geometry: Geometry, epilogue: Epilogue, factor: float = 1.0
 ) -> fused.Compute:
     """Return cuDNN's convolution without a bias, followed by the Triton pass unless that has nothing to do."""
     from autolayout.implementations.cuda.kernels.epilogue import finish
 
     arguments = geometry.arguments
-    bare = chain.bias is None and not chain.steps and epilogue == NO_EPILOGUE and factor == 1
+    bare = pattern.bias is None and not pattern.steps and epilogue == NO_EPILOGUE and factor == 1
 
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
         result = torch.convolution(x, weight, None, *arguments)
@@ -100,14 +100,14 @@ def runs_triton(site: Site) -> bool:
     return on_gpu and site.output.dtype in toolkit.DTYPES and toolkit.why_no_triton() is None
 
 
-def convolver(site: Site, chain: conv_patterns.FusedConv, geometry: Geometry) -> fused.Compute:
-    """Return a convolution with the chain's bias, residual and activation: in one Triton pass where it can be."""
-    epilogue, arguments = chain.epilogue, geometry.arguments
+def convolver(site: Site, pattern: conv_patterns.FusedConv, geometry: Geometry) -> fused.Compute:
+    """Return a convolution with the pattern's bias, residual and activation: in one Triton pass where it can be."""
+    epilogue, arguments = pattern.epilogue, geometry.arguments
     if runs_triton(site) and epilogue.activation in toolkit.ACTIVATIONS:
-        return _with_epilogue(chain, geometry, epilogue)
+        return _with_epilogue(pattern, geometry, epilogue)
 
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
-        return fused.finish(chain, torch.convolution(x, weight, bias, *arguments), residual)
+        return fused.finish(pattern, torch.convolution(x, weight, bias, *arguments), residual)
 
     return compute
 
@@ -119,9 +119,9 @@ def _check_triton(site: Site) -> str | None:
 
 
 def _build_triton(site: Site) -> Callable[..., Any]:
-    chain: _LongChain = site.detail
+    pattern: _ExtendedConv = site.detail
     return fused.kernel(
-        site, with_nhwc_weight, _with_epilogue(chain, chain.geometry.as_2d(), chain.epilogue, chain.factor)
+        site, with_nhwc_weight, _with_epilogue(pattern, pattern.geometry.as_2d(), pattern.epilogue, pattern.factor)
     )
 
 
@@ -213,17 +213,17 @@ def _probe(
 
 
 def _call_at(site: Site) -> _FusedCall:
-    chain: conv_patterns.FusedConv = site.detail
+    pattern: conv_patterns.FusedConv = site.detail
     weight: Any = tensor_meta(conv_operands(site.nodes[0])[1])
     shapes = site.input.shape, weight.shape, site.output.shape
-    return _FusedCall(chain.geometry, shapes, chain.residual is not None, site.output.dtype, site.device)
+    return _FusedCall(pattern.geometry, shapes, pattern.residual is not None, site.output.dtype, site.device)
 
 
 def _check_cudnn(site: Site) -> str | None:
-    chain: conv_patterns.FusedConv = site.detail
-    if chain.epilogue.activation != "relu" or chain.geometry.transposed or chain.geometry.rank == 1:
+    pattern: conv_patterns.FusedConv = site.detail
+    if pattern.epilogue.activation != "relu" or pattern.geometry.transposed or pattern.geometry.rank == 1:
         return "it is for 2-D and 3-D convolutions that end in ReLU"
-    if chain.residual is chain.input:
+    if pattern.residual is pattern.input:
         return "cuDNN's fused call has failed where the residual is the input"
     if reason := fused.needs_cache(site) or toolkit.why_not_these([site.output.dtype]):
         return reason
@@ -233,8 +233,8 @@ def _check_cudnn(site: Site) -> str | None:
 
 
 def _build_cudnn(site: Site) -> Callable[..., Any]:
-    chain: conv_patterns.FusedConv = site.detail
-    at_once, in_steps = _fused_call(chain.geometry), convolver(site, chain, chain.geometry)
+    pattern: conv_patterns.FusedConv = site.detail
+    at_once, in_steps = _fused_call(pattern.geometry), convolver(site, pattern, pattern.geometry)
     call = _call_at(site)
 
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
@@ -266,7 +266,7 @@ def add_entries() -> None:
     )
     register(
         "triton_conv",
-        Pattern("convolution + BatchNorm or scale + residual + activation or factor", _find_long_chain),
+        Pattern("convolution + BatchNorm or scale + residual + activation or factor", _find_extended),
         _build_triton,
         devices="cuda",
         modes=INFERENCE,

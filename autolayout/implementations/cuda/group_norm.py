@@ -32,15 +32,15 @@ from autolayout.layers.rules import argument, kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import TRAINING
 
-_CHAIN = norm_patterns.group_norm_pattern(toolkit.ACTIVATIONS)
+_NORM = norm_patterns.group_norm_pattern(toolkit.ACTIVATIONS)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
-    """``chain(convolution(input) + embedding)``, where the convolution and the embedding may each be missing."""
+    """``pattern(convolution(input) + embedding)``, where the convolution and the embedding may each be missing."""
 
     input: fx.Node
-    chain: FusedNorm
+    pattern: FusedNorm
     convolution: fx.Node | None = None
     embedding: fx.Node | None = None
 
@@ -48,7 +48,7 @@ class _Block:
 def _find_norm(graph: GraphView, node: fx.Node) -> Match | None:
     """Match a norm of an image, or in inference a GroupNorm of one whose pixels were flattened for attention."""
     if node in graph.images or graph.training or node.target is not F.group_norm:
-        return _CHAIN.find(graph, node)
+        return _NORM.find(graph, node)
     x, groups, eps = argument(node, 0, "input"), argument(node, 1, "num_groups"), argument(node, 4, "eps", 1e-5)
     gain, offset = argument(node, 2, "weight"), argument(node, 3, "bias")
     literal = type(groups) is int and isinstance(eps, (int, float))
@@ -137,7 +137,7 @@ def _find(graph: GraphView, head: fx.Node) -> Match | None:
 
 def _width(site: Site) -> int:
     """Return the number of channels in a group."""
-    groups = site.detail.chain.groups
+    groups = site.detail.pattern.groups
     return site.output.shape[1] // groups if groups else 1
 
 
@@ -145,7 +145,7 @@ def _check(site: Site) -> str | None:
     block: _Block = site.detail
     if not 0 < _width(site) <= toolkit.WIDEST_GROUP:
         return f"it is for groups of at most {toolkit.WIDEST_GROUP} channels"
-    tensors = [*block.chain.tensors, *filter(None, map(tensor_meta, (block.input, block.embedding)))]
+    tensors = [*block.pattern.tensors, *filter(None, map(tensor_meta, (block.input, block.embedding)))]
     return toolkit.why_not_these(meta.dtype for meta in tensors)
 
 
@@ -155,7 +155,7 @@ def _result_type(site: Site) -> torch.dtype:
     Autocast computes norms in float32. Rounding here gives the convolution the same values, and spares two passes.
     """
     result, users = site.nodes[-1], list(site.nodes[-1].users)
-    if site.alone or len(users) != 1 or kind(users[0]) not in CONVOLUTIONS:  # a trial compares types too
+    if site.alone or len(users) != 1 or kind(users[0]) not in CONVOLUTIONS:  # alone, its type is compared too
         return site.output.dtype
     convolved = tensor_meta(users[0])
     if convolved is None or conv_operands(users[0])[0] is not result:
@@ -167,7 +167,7 @@ def _weights(site: Site, convolved: torch.dtype) -> Callable[[], tuple]:
     """Return a function that gives the convolution's weight and bias and the norm's gain and offset, or Nones."""
     block: _Block = site.detail
     weight, bias = conv_operands(block.convolution)[1:] if block.convolution else (None, None)
-    constants = (weight, bias, block.chain.weight, block.chain.bias)
+    constants = (weight, bias, block.pattern.weight, block.pattern.bias)
     readers = [site.reader(constant) for constant in constants]
 
     def arrange(weight: Any, bias: Any, gain: Any, offset: Any) -> tuple:
@@ -198,13 +198,13 @@ def _build(site: Site) -> Callable[..., Any]:
     from autolayout.implementations.cuda.kernels.norm_forward import Norm
 
     block: _Block = site.detail
-    chain, channels = block.chain, site.output.shape[1]
-    norm = Norm(_width(site), float(chain.eps), chain.epilogue, _result_type(site))
+    pattern, channels = block.pattern, site.output.shape[1]
+    norm = Norm(_width(site), float(pattern.eps), pattern.epilogue, _result_type(site))
     source: TensorMeta = tensor_meta(block.input)  # type: ignore[assignment]
     convolved: TensorMeta = tensor_meta(block.convolution) or source
     geometry: Geometry | None = geometry_of(block.convolution) if block.convolution else None
     weights, order = _weights(site, convolved.dtype), channels_last(len(source.shape))
-    operands = [_operand(site, node) for node in (block.input, block.embedding, chain.epilogue.residual)]
+    operands = [_operand(site, node) for node in (block.input, block.embedding, pattern.epilogue.residual)]
     shape_for = _shapes(geometry, source.shape[1], channels, norm.width)
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:

@@ -147,19 +147,19 @@ def _check(site: Site) -> str | None:
 
 
 def _build_inference(site: Site) -> Callable[..., Any]:
-    chain: conv_patterns.FusedConv = site.detail
+    pattern: conv_patterns.FusedConv = site.detail
     padding, with_triton = _padding_for(site), runs_triton(site)
     # A residual has the real number of channels, so it can be added only to the narrowed result.
-    ends_apart = padding.wide_outputs > padding.outputs and chain.residual is not None
-    first_part = dataclasses.replace(chain, epilogue=NO_EPILOGUE) if ends_apart else chain
-    convolve: Any = convolver(site, first_part, chain.geometry)
+    ends_apart = padding.wide_outputs > padding.outputs and pattern.residual is not None
+    first_part = dataclasses.replace(pattern, epilogue=NO_EPILOGUE) if ends_apart else pattern
+    convolve: Any = convolver(site, first_part, pattern.geometry)
 
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
         x = _widen(x, padding.wide_inputs, padding.dtype, with_triton)
         if padding.wide_outputs == padding.outputs:
             return convolve(x, residual, weight, bias)
         result = convolve(x, None, weight, bias)[:, : padding.outputs]
-        return fused.finish(chain, result, residual) if ends_apart else result
+        return fused.finish(pattern, result, residual) if ends_apart else result
 
     return fused.kernel(site, lambda weight, bias: (padding.weight(weight), padding.bias(bias)), compute, casts=False)
 
@@ -190,7 +190,7 @@ def add_entries() -> None:
     """Register this file's implementation."""
     register(
         "padded_stem",
-        Pattern("convolution with an odd number of channels, and in inference its chain", _find),
+        Pattern("convolution with an odd number of channels, and in inference what follows it", _find),
         _build,
         check=_check,
         default=False,

@@ -54,7 +54,7 @@ def finish(
         y: The convolution's result. It is not empty, and may be overwritten.
         bias: One value for each channel, in a tensor of its own.
         residual: An image of the same shape, or None.
-        ending: Names the activation.
+        epilogue: Names the activation.
         factor: Multiplies the sum.
     """
     y, channels = dense(y), y.shape[1]

@@ -49,7 +49,7 @@ class Norm:
     Attributes:
         width: The number of channels in a group.
         eps: What is added to the variance.
-        ending: Names the activation.
+        epilogue: Names the activation.
         dtype: That of the result.
         pools_batch: Whether statistics are taken over the whole batch.
         momentum: The share of the batch's statistics in the new running ones.
