@@ -10,7 +10,7 @@ from torch import nn
 from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.ops import convolution
 from autolayout.implementations.native.ops.weights import ConvolutionWeights
-from autolayout.implementations.native.training import calls, weight_gradient
+from autolayout.implementations.native.training import weight_gradient
 from autolayout.implementations.onednn import tiles
 from autolayout.implementations.patterns.epilogue import Epilogue
 from autolayout.implementations.patterns.geometry import Geometry
@@ -147,7 +147,7 @@ def near(where):
 )
 def test_native_weight_gradient(shape, outputs, threads, gradients):
     geometry = same_padding((3,) * (len(shape) - 2))
-    size, sliding = (outputs, shape[1], *geometry.kernel), calls.window_of(geometry, shape[0], shape[2:], shape[2:])
+    size, sliding = (outputs, shape[1], *geometry.kernel), abi.window(geometry, shape[0], shape[2:], shape[2:])
     kernel = weight_gradient.WeightGradient(sliding, 1, outputs, shape[1], threads, winograd=True)
     assert kernel.winograd
 

@@ -1,10 +1,11 @@
 """Native float32 kernels for the CPU. Python plans and checks; the C in ``csrc`` holds only the inner loops.
 
 In inference each implementation builds a ``layer.NativeLayer``, and ``layer.join`` makes neighbours one
-``region.Region``. For each new input size, the region has its layers add launches to a ``builder.Builder``, working on
-the stand-ins of ``values``. ``program.Executable`` lays out their memory and packs them for one call into the library.
+``region.Region``. For each new input size, the region has its layers add calls to a ``builder.Builder``, working on
+the stand-ins of ``values``. An ``Executable`` lays out their memory and packs them for one call into the library.
 
-The ``training`` package holds the layers that run under autograd.
+The ``training`` package holds the layers that run under autograd. ``abi`` declares what Python passes to the C,
+``tensors`` checks each tensor first, and ``library`` makes the call.
 """
 
 from autolayout.implementations.native import training

@@ -10,6 +10,7 @@ import ctypes
 from typing import Any
 
 from autolayout.implementations.patterns.epilogue import Epilogue
+from autolayout.implementations.patterns.geometry import Geometry
 
 Struct = ctypes.Structure
 EXPECTED: dict[str, int] = {}  # by the name of the C's symbol
@@ -61,9 +62,9 @@ MOST_TILES = _constant("MOST_TILES", 96)
 GAP = _constant("GAP", 16)
 
 # fmt: off
-Program = _struct("Program", "i64 images wave threads scratch_offset scratch_size bytes")
+Header = _struct("Header", "i64 images wave threads scratch_offset scratch_size bytes")
 Place = _struct("Place", "i64 base offset image_stride pixel_stride")
-Step = _struct("Step", "pointer kernel", "i64 shared bytes", "Place out in_ second third")
+PackedCall = _struct("PackedCall", "pointer kernel", "i64 shared bytes", "Place out in_ second third")
 Extent = _struct("Extent", "i64 depth height width")
 Conv = _struct(
     "Conv", "Extent in_ out stride out_step", "i64 out_origin", "pointer offsets",
@@ -140,3 +141,10 @@ def activation(epilogue: Epilogue) -> Struct:
     """Return an Epilogue's activation as the kernels take it. PReLU is a leaky ReLU whose slopes they get apart."""
     name = "leaky_relu" if epilogue.activation == "prelu" else epilogue.activation
     return Activation(ACTIVATIONS.index(name), *epilogue.parameters)
+
+
+def window(geometry: Geometry, batch: int, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> Struct:
+    """Return the Window between images of two extents. With fewer than three axes, the first are of size 1."""
+    axes = zip(inputs, outputs, geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, strict=True)
+    single = Axis(input=1, output=1, kernel=1, stride=1, dilation=1)
+    return Window(batch, *[single] * (3 - geometry.rank), *axes)

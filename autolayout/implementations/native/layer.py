@@ -1,11 +1,11 @@
-"""What every native implementation builds: a layer that can be planned alone, or as a step of a longer region."""
+"""What the native implementations share: registration, reasons to decline, and the layer that inference builds."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,20 +17,23 @@ from autolayout.implementations.native.planner import views
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.region import Region, RegionStep
 from autolayout.implementations.patterns.epilogue import NO_EPILOGUE, Epilogue, activation_at, is_number
+from autolayout.implementations.patterns.fused import needs_cache
+from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.implementations.registry import register
 from autolayout.layers.implementation import FusionGroup, GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind
 from autolayout.layers.site import Site
-from autolayout.plan.records import INFERENCE
+from autolayout.plan.records import INFERENCE, TRAINING
 from autolayout.weights.prepacked import PrepackedWeight
 
 # Timed alone, a layer pays for a call from Python and a fresh result. Inside a region it pays for neither, and a layer
 # of another kind in its place would cut the region in two.
 _SAVED_BY_JOINING_US = 40.0
+FEWEST_FLOATS = 1 << 15  # in a smaller tensor, an autograd Function costs more than one pass saves
 
 
 class NativeLayer:
-    """The kernel of one layer.
+    """The kernel of one layer in inference. It can be planned alone, or as a step of a longer region.
 
     Args:
         site: Where it runs.
@@ -82,16 +85,35 @@ def join(group: FusionGroup) -> Region:
     return Region(len(group.inputs), steps, [numbers[node] for node in group.outputs])
 
 
+def needs_float32(tensors: Iterable[TensorMeta | None]) -> str | None:
+    """Return the reason to decline a layer unless all its tensors are float32."""
+    return None if all(meta is None or meta.dtype == torch.float32 for meta in tensors) else "it is for float32 only"
+
+
+def too_small(site: Site) -> str | None:
+    """Return the reason to decline a layer that only moves data, if it moves too little to repay a Function."""
+    if max(math.prod(site.input.shape), math.prod(site.output.shape)) < FEWEST_FLOATS:
+        return "the tensor is too small to gain"
+    return None
+
+
+def too_large(geometry: Geometry) -> str | None:
+    """Return the reason to decline a window that the kernels cannot walk."""
+    if math.prod(geometry.kernel) > abi.MOST_WINDOW_TAPS or max(geometry.kernel) > abi.LONGEST_KERNEL:
+        return f"its kernel has more than {abi.MOST_WINDOW_TAPS} taps, or more than {abi.LONGEST_KERNEL} along one axis"
+    return None
+
+
 def check(site: Site) -> str | None:
-    """Return the reason to decline a site where any tensor is not float32, or None."""
+    """Return the reason to decline a site in inference, or None."""
     nodes = {value for node in site.nodes for value in (node, *node.all_input_nodes)}
     meta = [value for node in nodes for value in values_in(info(node).value) if isinstance(value, TensorMeta)]
-    if any(value.dtype != torch.float32 for value in meta):
-        return "it is for float32 only"
+    if reason := needs_float32(meta):
+        return reason
     if not 2 <= len(site.input.shape) <= 5:
         return "it is for tensors with 2 to 5 axes"
     has_weights = any(tensor_meta(node) and node not in site.nodes and node not in site.inputs for node in nodes)
-    return "it keeps prepacked weights, and cache_weights is False" if has_weights and not site.caches_weights else None
+    return needs_cache(site) if has_weights else None
 
 
 def add(name: str, pattern: Pattern, build: Callable[[Site], NativeLayer], purpose: str, **options: Any) -> None:
@@ -109,6 +131,9 @@ def add(name: str, pattern: Pattern, build: Callable[[Site], NativeLayer], purpo
         purpose=purpose,
         **options,
     )
+
+
+add_training = functools.partial(register, devices="cpu", modes=TRAINING, available=library.why_unavailable)
 
 
 def activation_of(graph: GraphView, node: fx.Node, value: object) -> Epilogue | None:

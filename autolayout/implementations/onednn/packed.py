@@ -19,7 +19,7 @@ from autolayout.implementations.onednn.widening import Widening
 from autolayout.implementations.patterns import conv as conv_patterns
 from autolayout.implementations.patterns import fused
 from autolayout.implementations.patterns.epilogue import IN_PLACE, NO_EPILOGUE, Epilogue, activation_at
-from autolayout.implementations.patterns.finite import has_finite_norm
+from autolayout.implementations.patterns.fused import has_finite_norm
 from autolayout.implementations.patterns.geometry import Geometry, as_rows, from_rows
 from autolayout.implementations.registry import register
 from autolayout.layers.implementation import GraphView, Match, Pattern

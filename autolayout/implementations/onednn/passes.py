@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from autolayout.core.layout import to_channels_last, to_layout
 from autolayout.implementations.onednn import packed, tiles
 from autolayout.implementations.onednn.widening import Widening
-from autolayout.implementations.patterns.finite import has_finite_norm
+from autolayout.implementations.patterns.fused import has_finite_norm
 from autolayout.implementations.patterns.geometry import Geometry, as_rows, from_rows
 from autolayout.plan.records import TORCH
 

@@ -41,18 +41,18 @@ class _Split(torch.autograd.Function):
         ctx.kernels = kernels
         ctx.save_for_backward(x, weight)
         # Detached, because autograd forbids writing to a view that a Function returns.
-        return to_channels_last(kernels.forward(x, weight.to(x.dtype), bias)).detach()
+        return to_channels_last(kernels.forward(x, weight, bias)).detach()
 
     @staticmethod
     @only_wanted
     def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
-        (x, stored), kernels = ctx.saved_tensors, ctx.kernels
+        (x, weight), kernels = ctx.saved_tensors, ctx.kernels
         if not is_ordinary_backward(grad) or torch.is_autocast_enabled("cpu"):
-            return *training.convolution_gradients(kernels.geometry, grad, x, stored, wanted), None
+            return *training.convolution_gradients(kernels.geometry, grad, x, weight, wanted), None
         # A saved-tensor hook may have changed the input's strides.
-        grad, x, weight = to_channels_last(grad), to_channels_last(x), stored.to(x.dtype)
+        grad, x = to_channels_last(grad), to_channels_last(x)
         dx = to_channels_last(kernels.input(grad, x, weight)) if wanted[0] else None
-        dw = training.like_weight(kernels.weight(grad, x, weight), stored) if wanted[1] else None
+        dw = training.like_weight(kernels.weight(grad, x, weight), weight) if wanted[1] else None
         return dx, dw, as_rows(grad).sum(0) if wanted[2] else None, None
 
 
@@ -77,7 +77,8 @@ def _build_split(site: Site) -> Callable[..., Any]:
     def convolve(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
         is_near = size <= x.numel() * _NEAR and x.numel() <= size * _NEAR
         if is_near and (geometry.transposed or min(geometry.output_extent(x.shape[2:])) > 0):
-            return _Split.apply(x, weight, bias, bound)
+            # As under autocast, the cast copy is what is saved, so the weight may change before the backward pass.
+            return _Split.apply(x, weight.to(x.dtype), bias, bound)
         return relaid(x, weight, bias)
 
     return training.convolution_layer(site, convolve)

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from autolayout.implementations.patterns.finite import has_finite_norm
+from autolayout.implementations.patterns.fused import has_finite_norm
 from autolayout.implementations.patterns.geometry import Geometry, as_rows
 
 _STEP, _SPAN = 4, 6  # a tile's outputs and inputs, along one axis

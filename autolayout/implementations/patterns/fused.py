@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,6 @@ import torch
 
 from autolayout import devices
 from autolayout.implementations.patterns.conv import FusedConv
-from autolayout.implementations.patterns.finite import has_finite_norm
 from autolayout.implementations.patterns.folding import FoldBatch, Folded, fold
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.layers.site import Site
@@ -26,9 +26,23 @@ def needs_cache(site: Site) -> str | None:
     return None if site.caches_weights else "it keeps prepacked weights, and cache_weights is False"
 
 
-def finish(chain: FusedConv, result: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+def has_finite_norm(tensor: torch.Tensor) -> bool:
+    """Return whether the sum of a tensor's squares is finite, in float32 or wider. This reads a value on the host.
+
+    Such a tensor holds no NaN or infinity. By the Cauchy-Schwarz inequality, no sum of products of two such tensors
+    can overflow either, so a convolution of them cannot make a NaN of its own.
+    """
+    if tensor.dim() > 2 and not tensor.is_contiguous():
+        tensor = tensor.movedim(1, -1)  # so that a channels_last one is not copied
+    values = tensor.reshape(-1)
+    if values.dtype.itemsize < 4:
+        values = values.float()
+    return math.isfinite(values.dot(values).item())
+
+
+def finish(conv: FusedConv, result: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
     """Add the residual and apply the activation, in place, for a kernel that does not fuse them."""
-    return chain.epilogue.apply_(result, residual)
+    return conv.epilogue.apply_(result, residual)
 
 
 def result_shape(geometry: Geometry, inputs: int, outputs: int, shape: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -53,11 +67,11 @@ def result_shape(geometry: Geometry, inputs: int, outputs: int, shape: tuple[int
     return (shape[0], outputs, *extent) if min(outputs, *extent) > 0 else None
 
 
-def _folder(site: Site, chain: FusedConv) -> Callable[[], Folded]:
+def _folder(site: Site, conv: FusedConv) -> Callable[[], Folded]:
     """Return a function that folds a layer's present weights. In each call, the first to ask folds those of all."""
     section = site.cache_section
     batch = section.shared(FoldBatch)
-    position = batch.add(chain, site.output, list(map(site.reader, chain.constants)))
+    position = batch.add(conv, site.output, list(map(site.reader, conv.constants)))
     return lambda: section.once_per_call(batch.fold_all)[position]
 
 
@@ -83,20 +97,20 @@ def kernel(
         compute: See ``Compute``.
         loses_nan: Whether ``compute`` may turn a NaN into a number. It then gets only inputs that cannot make one.
         flat: Whether ``prepare`` and ``compute`` see a 1-D convolution as a 2-D one over a single row.
-        geometry: What ``compute`` does to the input's shape, if that is not what the chain's convolution does.
+        geometry: What ``compute`` does to the input's shape, if that is not what the matched convolution does.
         casts: If False, ``compute`` gets the input in the dtype that it came in, and casts it as autocast would.
 
     Raises:
         ValueError: If ``loses_nan`` is set on a device where the inputs cannot be read without stalling it.
     """
-    chain: FusedConv = site.detail
+    conv: FusedConv = site.detail
     output, dtype, unfused = site.output, site.output.dtype, site.unfused
-    lifted, has_residual = flat and chain.geometry.rank == 1, chain.residual is not None
+    lifted, has_residual = flat and conv.geometry.rank == 1, conv.residual is not None
     may_read_back = devices.of(site.device).may_read_back
     if loses_nan and not may_read_back:
         raise ValueError(f"a kernel on {site.device} has to keep NaN by itself, because its inputs cannot be checked")
     shape_for = functools.lru_cache(_REMEMBERED_SHAPES)(
-        functools.partial(result_shape, geometry or chain.geometry, site.input.shape[1], output.shape[1])
+        functools.partial(result_shape, geometry or conv.geometry, site.input.shape[1], output.shape[1])
     )
 
     def prepare_folded(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
@@ -104,8 +118,8 @@ def kernel(
             return ()
         return prepare(weight.unsqueeze(2) if lifted else weight, bias)
 
-    prepacked = site.derived(lambda *values: prepare_folded(*fold(chain, output, iter(values))), chain.constants)
-    fold_now = None if may_read_back else _folder(site, chain)
+    prepacked = site.derived(lambda *values: prepare_folded(*fold(conv, output, iter(values))), conv.constants)
+    fold_now = None if may_read_back else _folder(site, conv)
 
     def attempt(x: torch.Tensor, residual: torch.Tensor | None, weights: tuple) -> torch.Tensor | None:
         if casts and x.dtype != dtype:

@@ -314,7 +314,7 @@ def test_resizing(data, sizes, extent, align_corners, run):
 )
 def test_shuffles(name, factor, width, size, run):
     x = images(run, 2, width * factor**2, size * factor, 2 * factor)
-    assert_like(operator(moves._PLANNERS[name], x, factor), getattr(F, name)(x.contiguous(), factor))
+    assert_like(operator(moves.PLANNERS[name], x, factor), getattr(F, name)(x.contiguous(), factor))
 
 
 def test_nearest_resizing_rounds_as_torch_does_at_every_whole_factor():

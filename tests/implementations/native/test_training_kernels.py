@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from autolayout.implementations.native import abi
 from autolayout.implementations.native.training import (
     activation,
-    calls,
     convolution,
     depthwise,
     excitation,
@@ -210,7 +209,7 @@ def check_weight_gradient(geometry, extent, batch, groups, outputs, inputs, thre
     y = torch.convolution(x.double(), weight, None, *geometry.arguments)
     grad = torch.randn(y.shape)
     (want,) = torch.autograd.grad(y, weight, grad.double())
-    sliding = calls.window_of(geometry, batch, extent, y.shape[2:])
+    sliding = abi.window(geometry, batch, extent, y.shape[2:])
     kernel = WeightGradient(sliding, groups, outputs, inputs, threads, winograd)
     got = kernel(laid_out(x, seed), laid_out(grad, seed // 4), weight.shape)
     assert_matches(got, want, 5e-5, floor=1)

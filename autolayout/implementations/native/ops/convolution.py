@@ -11,13 +11,16 @@ import numpy as np
 from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.ops import moves
 from autolayout.implementations.native.ops.weights import ConvolutionWeights, Phase
-from autolayout.implementations.native.planner.builder import (
-    Builder,
-    KernelCall,
-    WorkSize,
-    elementwise,
+from autolayout.implementations.native.planner.builder import Builder, KernelCall, WorkSize, elementwise
+from autolayout.implementations.native.planner.values import (
+    Buffer,
+    Declined,
+    PlannedTensor,
+    divide_up,
+    in_3d,
+    new_tensor,
+    round_up,
 )
-from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, in_3d, new_tensor
 from autolayout.implementations.patterns.fused import result_shape
 
 # Tuned on a core with 32 KiB of first-level and 512 KiB of second-level cache. Sizes are in floats.
@@ -33,16 +36,12 @@ _MEMORY_CYCLES = 1.0  # to fetch one weight from main memory
 _WINOGRAD_GAIN = 0.9  # it must take less than this share of the direct time, since it also takes more memory
 
 
-def _up(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _even_block(count: int, most: int, multiple: int, threads: int) -> int:
     """Return a block size of at most ``most`` that cuts ``count`` evenly, and into equal shares for the threads."""
-    blocks = _up(count, most)
+    blocks = divide_up(count, most)
     if blocks > 1:
-        blocks = _up(blocks, threads) * threads
-    return min(most, _up(_up(count, blocks), multiple) * multiple)
+        blocks = round_up(blocks, threads)
+    return min(most, round_up(divide_up(count, blocks), multiple))
 
 
 def _parts(blocks: int, units: int, threads: int) -> int:
@@ -55,18 +54,18 @@ def _parts(blocks: int, units: int, threads: int) -> int:
 @functools.lru_cache(maxsize=4096)
 def _direct_pieces(positions: int, taps: int, depth: int, outputs: int, groups: int, work: WorkSize) -> tuple[int, ...]:
     """Return the block, parts, chunk_taps and chunk_depth of csrc/inference/conv.c."""
-    units = groups * max(1, _up(outputs, library.lanes()) * library.lanes() // library.panel_channels())
+    units = groups * max(1, round_up(outputs, library.lanes()) // library.panel_channels())
     is_small = taps * depth * outputs * groups <= _SMALL_WEIGHTS
     most = 48 if is_small else abi.MOST_PIXELS
-    is_uneven = units < _EVEN * _up(units, work.threads) * work.threads and positions >= _FEW_USES * work.threads
+    is_uneven = units < _EVEN * divide_up(units, work.threads) * work.threads and positions >= _FEW_USES * work.threads
     if is_uneven or units < work.threads or outputs * groups * taps < positions:  # share out pixels, not weights
-        most = min(most, _up(positions, 12 * work.threads) * 12)
+        most = min(most, divide_up(positions, 12 * work.threads) * 12)
     block = _even_block(positions, most, 12, work.threads)
-    parts = _parts(_up(positions, block), units, work.threads)
+    parts = _parts(divide_up(positions, block), units, work.threads)
     if depth > _CHUNK:
-        return block, parts, 1, _up(_up(depth, _up(depth, _CHUNK)), 16) * 16
-    chunks = _up(max(taps, 1), min(abi.MOST_CHUNK_TAPS, _CHUNK // depth))
-    return block, parts, _up(max(taps, 1), chunks), depth
+        return block, parts, 1, round_up(divide_up(depth, divide_up(depth, _CHUNK)), 16)
+    chunks = divide_up(max(taps, 1), min(abi.MOST_CHUNK_TAPS, _CHUNK // depth))
+    return block, parts, divide_up(max(taps, 1), chunks), depth
 
 
 def _cycles(products: int, other: float, weights: int) -> float:
@@ -91,13 +90,13 @@ def _winograd_pieces(
         work: The images and threads of one call.
     """
     lanes, panel = library.lanes(), library.panel_channels()
-    vectors, steps = _up(outputs, lanes), depth * inputs
+    vectors, steps = divide_up(outputs, lanes), depth * inputs
     direct = _cycles(work.images * math.prod(extent) * taps * inputs * vectors, 0, taps * inputs * outputs)
     options = []
     for side in (4, 2):
-        tiles = work.images * extent[0] * _up(extent[1], side) * _up(extent[2], side)
+        tiles = work.images * extent[0] * divide_up(extent[1], side) * divide_up(extent[2], side)
         planes = (side + 2) ** 2
-        transforms = tiles * planes * (_up(steps, lanes) + vectors) * _TRANSFORM_CYCLES
+        transforms = tiles * planes * (divide_up(steps, lanes) + vectors) * _TRANSFORM_CYCLES
         options.append((_cycles(tiles * planes * steps * vectors, transforms, planes * steps * outputs), side, tiles))
     cycles, side, tiles = min(options)
     if cycles > _WINOGRAD_GAIN * direct:
@@ -109,7 +108,7 @@ def _winograd_pieces(
     chunk = max(1, 64 // panel)
     width = min(vectors * lanes, (chunk + 1) * panel - lanes)
     scratch = planes * (block * (steps + width) + 2 * abi.GAP) + 16
-    return side, block, _parts(groups * _up(tiles, block), units, work.threads), chunk, scratch
+    return side, block, _parts(groups * divide_up(tiles, block), units, work.threads), chunk, scratch
 
 
 def _live_taps(
@@ -140,7 +139,7 @@ def _add_phase(
     origin = phase.origin[0] * out_step[0] + phase.origin[1] * out_step[1] + phase.origin[2]
     if geometry.transposed:
         extent = tuple(
-            _up(length - start, step) for length, start, step in zip(whole, phase.origin, stride, strict=True)
+            divide_up(length - start, step) for length, start, step in zip(whole, phase.origin, stride, strict=True)
         )
         out_step = (out_step[0] * stride[0], out_step[1] * stride[1], stride[2])
         stride = (1, 1, 1)
@@ -192,7 +191,7 @@ def _add_depthwise(
     if weights.outputs > weights.inputs:
         x = moves.repeat_channels(builder, x, weights.outputs // weights.inputs)
     assert weights.depthwise is not None
-    tile = min(abi.DEPTHWISE_TILES, key=lambda outputs: _up(width, outputs) * (outputs + 1))
+    tile = min(abi.DEPTHWISE_TILES, key=lambda outputs: divide_up(width, outputs) * (outputs + 1))
     padding = geometry.padding
     if geometry.transposed:  # its taps were packed in reverse
         axes = zip(geometry.kernel, geometry.dilation, padding, strict=True)
@@ -214,10 +213,10 @@ def convolve(
     activation: abi.Struct = abi.NO_ACTIVATION,
     winograd: bool = True,
 ) -> PlannedTensor:
-    """Add ``activation(convolution(x) + residual)`` to a program, and return its result.
+    """Add ``activation(convolution(x) + residual)`` to an executable, and return its result.
 
     Args:
-        builder: The program.
+        builder: The executable.
         weights: The convolution.
         x: Its input, with the channels on its second axis.
         residual: Something of the result's shape, or None.

@@ -99,7 +99,7 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> PlannedTensor:
-    """Add a nearest or linear ``torch.nn.functional.interpolate`` to a program, and return its result."""
+    """Add a nearest or linear ``torch.nn.functional.interpolate`` to an executable, and return its result."""
     out = new_tensor(x.shape[0], x.shape[1], _resized_extent(x, size, scale_factor, recompute_scale_factor))
     axes = list(zip(x.extent, out.extent, strict=True))
     if mode not in _LINEAR:
@@ -166,7 +166,7 @@ def _channel_shuffle(builder: Builder, x: PlannedTensor, groups: int) -> Planned
 
 
 def repeat_channels(builder: Builder, x: PlannedTensor, times: int) -> PlannedTensor:
-    """Add ``x.repeat_interleave(times, 1)`` to a program, and return its result."""
+    """Add ``x.repeat_interleave(times, 1)`` to an executable, and return its result."""
     if times == 2 and x.shape[1] >= library.lanes():
         return _interleave(builder, x, x.buffer, x.buffer)
     return _pick_channels(builder, x, [channel for channel in range(x.shape[1]) for _ in range(times)])
@@ -196,7 +196,7 @@ def _contiguous(builder: Builder, x: PlannedTensor, memory_format: Any = None) -
     return x  # nothing inside a channels_last region depends on strides
 
 
-_PLANNERS: dict[str, Callable[..., PlannedTensor]] = {
+PLANNERS: dict[str, Callable[..., PlannedTensor]] = {
     "pad": _pad,
     "interpolate": interpolate,
     "pixel_shuffle": _pixel_shuffle,
@@ -214,7 +214,7 @@ def _find(graph: GraphView, node: fx.Node) -> Match | None:
             return None
     if graph.training:
         return None
-    return layer.find_operator(_PLANNERS, graph, node) or shuffle.PATTERN.find(graph, node)
+    return layer.find_operator(PLANNERS, graph, node) or shuffle.PATTERN.find(graph, node)
 
 
 def _check(site: Site) -> str | None:

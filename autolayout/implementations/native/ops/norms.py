@@ -14,11 +14,11 @@ from autolayout.implementations.native import abi, layer, library
 from autolayout.implementations.native.ops.products import with_any_activation
 from autolayout.implementations.native.ops.weights import Vectors
 from autolayout.implementations.native.planner.builder import Builder, KernelCall, elementwise
-from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, new_tensor
+from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, divide_up, new_tensor
 from autolayout.implementations.patterns import conv as conv_patterns
 from autolayout.implementations.patterns import norm as norm_patterns
-from autolayout.implementations.patterns.finite import has_finite_norm
 from autolayout.implementations.patterns.folding import fold
+from autolayout.implementations.patterns.fused import has_finite_norm, needs_cache
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument
 from autolayout.layers.site import Site
@@ -92,7 +92,7 @@ def _build_group_norm(site: Site, fused: norm_patterns.FusedNorm) -> layer.Nativ
         arguments = abi.GroupNorm(
             pixels=pixels, channels=channels, chunk=chunk, groups=groups, eps=fused.eps, gain=gain, offset=offset
         )
-        moments, affine = Buffer(-(-pixels // chunk), 2 * channels), Buffer(1, 2 * channels)
+        moments, affine = Buffer(divide_up(pixels, chunk), 2 * channels), Buffer(1, 2 * channels)
         scale, shift = affine.slice(0, channels), affine.slice(channels, channels)
         out = new_tensor(x.shape[0], channels, x.extent)
         builder.calls += [
@@ -130,7 +130,7 @@ def _build_layer_norm(site: Site, norm: _LayerNorm) -> layer.NativeLayer:
 def _check(site: Site) -> str | None:
     if isinstance(site.detail, _LayerNorm) and site.detail.channels < library.lanes():
         return "it has fewer channels than a vector has lanes"
-    return layer.check(site) if site.caches_weights else "it keeps prepacked weights, and cache_weights is False"
+    return needs_cache(site) or layer.check(site)
 
 
 def _build(site: Site) -> layer.NativeLayer:

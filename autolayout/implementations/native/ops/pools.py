@@ -12,7 +12,7 @@ from torch import fx
 from autolayout.capture.program import tensor_meta, values_in
 from autolayout.implementations.native import abi, layer, library
 from autolayout.implementations.native.planner.builder import Builder, KernelCall, WorkSize
-from autolayout.implementations.native.planner.values import Declined, PlannedTensor, in_3d, new_tensor
+from autolayout.implementations.native.planner.values import Declined, PlannedTensor, divide_up, in_3d, new_tensor
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
@@ -29,12 +29,18 @@ class _Length:
     last: bool
 
 
-def _sliding(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool, counts_padding: bool) -> Windows:
-    if min(kernel, stride) < 1 or not 0 <= 2 * padding <= kernel:
-        raise Declined("torch refuses it")
+def pooled_length(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> int:
+    """Return the number of windows along one axis."""
     count = (size + 2 * padding - kernel + (stride - 1) * ceil_mode) // stride + 1
     if ceil_mode and (count - 1) * stride >= size + padding:  # the last window must start inside the image
         count -= 1
+    return count
+
+
+def _sliding(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool, counts_padding: bool) -> Windows:
+    if min(kernel, stride) < 1 or not 0 <= 2 * padding <= kernel:
+        raise Declined("torch refuses it")
+    count = pooled_length(size, kernel, stride, padding, ceil_mode)
     windows = []
     for start in range(-padding, count * stride - padding, stride):
         begin, end = max(start, 0), min(start + kernel, size)
@@ -43,7 +49,7 @@ def _sliding(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool,
 
 
 def _adaptive(size: int, count: int) -> Windows:
-    edges = [(index * size // count, -(-(index + 1) * size // count)) for index in range(count)]
+    edges = [(index * size // count, divide_up((index + 1) * size, count)) for index in range(count)]
     return tuple((begin, end, end - begin) for begin, end in edges)
 
 
@@ -55,7 +61,7 @@ def _pool(builder: Builder, x: PlannedTensor, axes: list[Windows], reduction: in
 
     def arguments(work: WorkSize) -> tuple[str, abi.Struct]:
         rows, groups = work.images * extent[0] * extent[1], max(1, channels // (4 * library.lanes()))
-        parts = min(groups, -(-work.threads // rows))
+        parts = min(groups, divide_up(work.threads, rows))
         return "al_pool", abi.Pool(
             in_=size, out=extent, channels=channels, reduction=reduction, parts=parts, windows=table
         )

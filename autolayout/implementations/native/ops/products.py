@@ -16,8 +16,8 @@ from autolayout.implementations.native.ops.weights import ConvolutionWeights, su
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.values import PlannedTensor
 from autolayout.implementations.patterns import conv as conv_patterns
-from autolayout.implementations.patterns.finite import has_finite_norm
 from autolayout.implementations.patterns.folding import fold
+from autolayout.implementations.patterns.fused import has_finite_norm
 from autolayout.implementations.patterns.geometry import pointwise
 from autolayout.implementations.portable.upsampling import UPSAMPLED
 from autolayout.layers.implementation import GraphView, Match, Pattern

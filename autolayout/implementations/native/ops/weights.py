@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from autolayout.implementations.native import abi, library, tensors
-from autolayout.implementations.native.planner.values import in_3d
+from autolayout.implementations.native.planner.values import in_3d, round_up
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.weights.memory import HashKernel
 
@@ -189,7 +189,7 @@ class ConvolutionWeights(Weights):
             group_stride=weight.stride(0) * (weight.shape[0] // groups), output_stride=output_stride,
             input_stride=input_stride,
         )  # fmt: skip
-        return self._pack_panels(weight, pack, table, groups * len(table) * inputs * -(-outputs // lanes) * lanes)
+        return self._pack_panels(weight, pack, table, groups * len(table) * inputs * round_up(outputs, lanes))
 
     def _pack_panels(self, weight: torch.Tensor, pack: abi.Struct, table: array.array, floats: int) -> torch.Tensor:
         """Return ``floats`` floats, filled as ``pack`` says. It points at ``table``, and at no tensor yet."""
@@ -218,7 +218,7 @@ class ConvolutionWeights(Weights):
         if side not in self._winograd:
             transformed = tensors.empty(len(self.phases[0].packed) // 9 * (side + 2) ** 2)
             library.call("al_winograd_weights", self._transform_arguments(side, transformed.data_ptr()))
-            self._winograd.setdefault(side, transformed)  # another thread's program may already point at its own
+            self._winograd.setdefault(side, transformed)  # another thread's executable may already point at its own
         return self._winograd[side]
 
     @property

@@ -1,4 +1,4 @@
-"""Collect the kernel calls of one native program, for inputs of known shapes."""
+"""Collect the kernel calls of one native executable, for inputs of known shapes."""
 
 from __future__ import annotations
 
@@ -11,14 +11,7 @@ import numpy as np
 import torch
 
 from autolayout.implementations.native import abi, tensors
-from autolayout.implementations.native.planner.values import (
-    Buffer,
-    Declined,
-    Input,
-    PlannedTensor,
-    in_3d,
-    new_tensor,
-)
+from autolayout.implementations.native.planner.values import Buffer, Declined, Input, PlannedTensor, in_3d, new_tensor
 
 Offsets = tuple[list[Any], list[int] | int]  # see ``Builder.gather_by_offsets``
 
@@ -36,7 +29,7 @@ class KernelCall:
 
     Attributes:
         buffers: Its result, then its up to three operands; None for one that is left out.
-        arguments: The kernel's name and its arguments, or a function that returns those once the program's
+        arguments: The kernel's name and its arguments, or a function that returns those once the executable's
             memory is laid out and the WorkSize is known.
         shared: Whether it should get many images at once, because reading its weights for each would cost too much.
     """
@@ -66,11 +59,11 @@ def elementwise(
 
 
 class Builder:
-    """The calls of a program so far. A ``cat`` is listed as its Buffer, since it may turn out to need none.
+    """The calls of an executable so far. A ``cat`` is listed as its Buffer, since it may turn out to need none.
 
     Args:
         careful: Use no kernel that is right for finite numbers only.
-        converts: Whether the program may convert its own inputs to channels_last.
+        converts: Whether the executable may convert its own inputs to channels_last.
     """
 
     def __init__(self, careful: bool = False, converts: bool = True) -> None:
@@ -82,7 +75,7 @@ class Builder:
         self._opened: dict[tuple[int, bool], PlannedTensor] = {}
 
     def table(self, numbers: Any) -> int:
-        """Return the address of a table of these 64-bit integers, which lives as long as the program."""
+        """Return the address of a table of these 64-bit integers, which lives as long as the executable."""
         table = np.ascontiguousarray(numbers, np.int64)
         self.kept.append(table)
         return table.ctypes.data
@@ -92,7 +85,7 @@ class Builder:
         return Buffer(1, len(vector), (abi.ABSOLUTE, self.address(vector), 0, 0))
 
     def address(self, vector: torch.Tensor) -> int:
-        """Return the address of a vector of weights, and keep it alive as long as the program."""
+        """Return the address of a vector of weights, and keep it alive as long as the executable."""
         self.kept.append(vector)
         return tensors.address(vector) or 0
 
@@ -100,7 +93,7 @@ class Builder:
         """Return a tensor as a PlannedTensor whose channels are its last axis, or else its second.
 
         Raises:
-            Declined: If it is no float32 batch like the program's others, or its channels are on the other axis.
+            Declined: If it is no float32 batch like the executable's others, or its channels are on the other axis.
         """
         if isinstance(x, PlannedTensor):
             if x.last == last or len(x.shape) == 2:

@@ -1,4 +1,4 @@
-"""A list of kernel calls, packed for csrc/inference/program.c, and the memory that it runs in."""
+"""A list of kernel calls, packed for csrc/inference/executable.c, and the memory that it runs in."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.planner import memory
 from autolayout.implementations.native.planner.builder import Builder, KernelCall, WorkSize, elementwise
-from autolayout.implementations.native.planner.values import Buffer, Place, PlannedTensor
+from autolayout.implementations.native.planner.values import Buffer, Place, PlannedTensor, divide_up, round_up
 
 _WAVE_FLOATS = 8 << 20  # images in flight share 32 MiB of arena, so that a large batch still works in the cache
 _KEPT_FLOATS = 64 << 20  # a larger arena than 256 MiB is freed after its call
@@ -44,8 +44,8 @@ def _place_of(buffer: Buffer | None) -> Place | tuple[()]:
 
 def _pack_step(call: KernelCall, shared: bool, work: WorkSize) -> bytes:
     name, arguments = call.arguments(work) if callable(call.arguments) else call.arguments
-    size = ctypes.sizeof(abi.Step) + ctypes.sizeof(arguments)
-    step = abi.Step(library.function_address(name), shared, size, *map(_place_of, call.buffers))
+    size = ctypes.sizeof(abi.PackedCall) + ctypes.sizeof(arguments)
+    step = abi.PackedCall(library.function_address(name), shared, size, *map(_place_of, call.buffers))
     return bytes(step) + bytes(arguments)
 
 
@@ -66,18 +66,18 @@ class Executable:
         calls = memory.without_cats(memory.needed(builder.calls, buffers))
         slot, batch = memory.lay_out_arena(calls), builder.batch or 0
         wave = min(batch, max(1, _WAVE_FLOATS // max(slot * threads, 1)) * threads)
-        by_image = batch >= _BALANCED * -(-batch // threads) * threads
+        by_image = batch >= _BALANCED * round_up(batch, threads)
         if not by_image:  # even waves, which need not be multiples of the threads
-            waves = -(-batch // max(1, _WAVE_FLOATS // max(slot, 1)))
-            wave = -(-batch // waves)
+            waves = divide_up(batch, max(1, _WAVE_FLOATS // max(slot, 1)))
+            wave = divide_up(batch, waves)
         work_sizes = WorkSize(1, 1), WorkSize(wave, threads)
         shares = [not by_image or (call.shared and batch > 1) for call in calls]
         steps = b"".join(
             [_pack_step(one, shared, work_sizes[shared]) for one, shared in zip(calls, shares, strict=True)]
         )
         scratch_offset = slot * (wave if any(shares) else min(threads, batch))
-        scratch = -(-builder.scratch // memory.LINE) * memory.LINE
-        header = abi.Program(
+        scratch = round_up(builder.scratch, memory.LINE)
+        header = abi.Header(
             images=batch,
             wave=wave,
             threads=threads,

@@ -1,4 +1,4 @@
-"""Decide where every buffer of a program lies: in an output, inside the ``cat`` that takes it, or in the arena."""
+"""Decide where every buffer of an executable lies: in an output, inside the ``cat`` that takes it, or in the arena."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import bisect
 
 from autolayout.implementations.native import abi
 from autolayout.implementations.native.planner.builder import KernelCall, elementwise
-from autolayout.implementations.native.planner.values import Buffer
+from autolayout.implementations.native.planner.values import Buffer, round_up
 
 LINE = 16  # floats in a cache line
 
@@ -80,7 +80,7 @@ def lay_out_arena(calls: list[KernelCall]) -> int:
     for buffer, last in last_use.items():
         # Pixels a multiple of 1 KiB apart would crowd into the same few cache sets.
         pixel_stride = buffer.channels + LINE if buffer.channels % 256 == 0 else buffer.channels
-        size, first, start = -(-buffer.pixels * pixel_stride // LINE) * LINE, first_use[buffer], 0
+        size, first, start = round_up(buffer.pixels * pixel_stride, LINE), first_use[buffer], 0
         live = [span for span in live if span[2] >= first]
         for begin, end, _ in live:
             if begin - start >= size:

@@ -1,7 +1,7 @@
-"""Run a sequence of layers as native programs, planned anew for each size of input.
+"""Run a sequence of layers as native executables, planned anew for each size of input.
 
-Normally the whole sequence is one program. Where a layer declines a size, the program ends before it, that one layer
-runs through torch, and another program starts after it.
+Normally the whole sequence is one executable. Where a layer declines a size, the executable ends before it, that one
+layer runs through torch, and another executable starts after it.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from autolayout.implementations.native.planner.values import Declined, Input, Pl
 from autolayout.implementations.native.tensors import is_plain
 from autolayout.weights.prepacked import PrepackedWeight
 
-LABEL = "autolayout::native_region"  # under which torch.profiler shows a program
+LABEL = "autolayout::native_region"  # under which torch.profiler shows an executable
 _REMEMBERED = 64  # input sizes for each region; the oldest goes first
-_REMEMBERED_BYTES = 8 << 20  # of programs for the other sizes. Their tables grow with the length of each axis
+_REMEMBERED_BYTES = 8 << 20  # of executables for the other sizes. Their tables grow with the length of each axis
 _NUMBERS = (int, float, bool, torch.Size, type(None))
 
 
@@ -54,18 +54,18 @@ class _Opaque:
 
 @dataclass(frozen=True)
 class _Segment:
-    """A program for the steps up to ``end``. ``results`` holds a stand-in for each value that is needed after them."""
+    """An executable for the steps up to ``end``. ``results`` stands in for the values that are needed after them."""
 
     end: int
-    program: Executable | None
-    tensor_positions: list[int]  # of the program's inputs, among the values before it
+    executable: Executable | None
+    tensor_positions: list[int]  # of the executable's inputs, among the values before it
     results: list[Any]
-    is_direct: bool  # the results are just the program's outputs
+    is_direct: bool  # the results are just the executable's outputs
 
     def run(self, values: Sequence[Any]) -> list[Any] | None:
-        """Return the values after it, or None if the program met a number that is not finite."""
+        """Return the values after it, or None if the executable met a number that is not finite."""
         tensors = [values[position] for position in self.tensor_positions]
-        outputs = [] if self.program is None else self.program(tensors)
+        outputs = [] if self.executable is None else self.executable(tensors)
         if outputs is None or self.is_direct:
             return outputs
         made = iter(outputs)
@@ -108,7 +108,7 @@ class Region:
         self._plans: tuple[list[int], dict[tuple, _Segments]] = ([], {})
 
     def __call__(self, *values: Any) -> Sequence[Any]:
-        # Programs hold only the addresses of weights, so this list keeps them alive until the call ends.
+        # Executables hold only the addresses of weights, so this list keeps them alive until the call ends.
         weights = [prepacked.value for prepacked in self._prepacked]
         serials = [getattr(own, "serial", 0) for own in weights]
         position, careful, profiled = 0, False, private.is_profiling()
@@ -120,7 +120,7 @@ class Region:
             try:
                 segment = plans[key]
             except KeyError:
-                # torch.profiler cannot see into a program, so while it records, torch does the conversions.
+                # torch.profiler cannot see into an executable, so while it records, torch does the conversions.
                 segment = plans[key] = self._plan(position, current, weights, Builder(careful, converts=not profiled))
             if segment is None:
                 position, current = position + 1, self._run_through_torch(position, current)
@@ -180,9 +180,9 @@ class Region:
             return None
         results = [known[value] for value in self._live(end)]
         outputs = [value for value in values_in(results) if isinstance(value, PlannedTensor)]
-        program = Executable(builder, len(tensor_positions), outputs, torch.get_num_threads()) if outputs else None
+        executable = Executable(builder, len(tensor_positions), outputs, torch.get_num_threads()) if outputs else None
         is_direct = all(isinstance(result, PlannedTensor) for result in results)
-        return _Segment(end, program, tensor_positions, results, is_direct)
+        return _Segment(end, executable, tensor_positions, results, is_direct)
 
 
 def _forget_oldest(by_call: dict[tuple, _Segments]) -> None:
@@ -191,7 +191,7 @@ def _forget_oldest(by_call: dict[tuple, _Segments]) -> None:
     for age, (call, plans) in enumerate(reversed(list(by_call.items()))):
         if age >= _REMEMBERED or nbytes > _REMEMBERED_BYTES:
             by_call.pop(call, None)
-        nbytes += sum(segment.program.nbytes for segment in list(plans.values()) if segment and segment.program)
+        nbytes += sum(segment.executable.nbytes for segment in list(plans.values()) if segment and segment.executable)
 
 
 def _live_values(inputs: int, last_use: dict[int, int], outputs: list[int], steps: int, position: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""What stands in for a tensor while a native program is being planned: a shape, and where its numbers will lie."""
+"""What stands in for a tensor while a native executable is being planned: a shape, and where its numbers will lie."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Buffer:
     Attributes:
         parent: The wider buffer that this one is a slice of, or None.
         offset: The parent's channel at which that slice starts.
-        place: Where it lies. None until the program's memory is laid out, unless it is an input or a weight.
+        place: Where it lies. None until the executable's memory is laid out, unless it is an input or a weight.
         parts: For the result of a ``cat``, the buffers that were joined.
         source: For an input that had to be converted, that input.
     """
@@ -66,7 +66,7 @@ class Shaped:
 
 
 class Input(Shaped):
-    """A float32 tensor that the program is called with, in whatever layout it has. ``index`` says which one."""
+    """A float32 tensor that the executable is called with, in whatever layout it has. ``index`` says which one."""
 
     __slots__ = ("index", "strides")
 
@@ -75,12 +75,12 @@ class Input(Shaped):
 
 
 class PlannedTensor(Shaped):
-    """A tensor inside the program. Its first axis is the batch.
+    """A tensor inside the executable. Its first axis is the batch.
 
     Attributes:
         buffer: Its memory.
         last: Whether its channels are its last axis, as in a sequence of tokens, rather than its second.
-        order: The order of strides that it must have if it leaves the program; None if any will do.
+        order: The order of strides that it must have if it leaves the executable; None if any will do.
     """
 
     __slots__ = ("buffer", "last", "order")
@@ -117,3 +117,13 @@ def in_3d(sizes: tuple[int, ...], fill: int = 1) -> tuple[int, ...]:
     if len(sizes) > 3:
         raise Declined("it has more than three spatial axes")
     return (fill,) * (3 - len(sizes)) + tuple(sizes)
+
+
+def divide_up(count: int, size: int) -> int:
+    """Return how many pieces of this size cover ``count``."""
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    """Return the least multiple of a number that is not below ``count``."""
+    return -(-count // multiple) * multiple

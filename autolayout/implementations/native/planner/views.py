@@ -16,7 +16,7 @@ from autolayout.capture.program import map_values, values_in
 from autolayout.core.layout import Order, channels_last
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.region import RegionStep
-from autolayout.implementations.native.planner.values import Declined, PlannedTensor, Shaped, new_tensor
+from autolayout.implementations.native.planner.values import Declined, PlannedTensor, Shaped, divide_up, new_tensor
 from autolayout.layers.rules import kind
 
 
@@ -51,7 +51,7 @@ def _to_channels_last(builder: Builder, x: object) -> PlannedTensor:
 
 def _to_layout(builder: Builder, x: object, order: Order) -> PlannedTensor:
     if not isinstance(x, PlannedTensor) or len(order) != len(x.shape):
-        raise Declined("it is not the program's own")
+        raise Declined("it is not the executable's own")
     natural = range(len(order)) if x.last else channels_last(len(order))
     if [dim for dim in order if x.shape[dim] > 1] != [dim for dim in natural if x.shape[dim] > 1]:
         raise Declined("it moves data")
@@ -76,7 +76,7 @@ def _transpose(builder: Builder, x: Any, dim0: Any, dim1: Any) -> PlannedTensor:
 def _reshape(builder: Builder, x: Any, *sizes: Any) -> PlannedTensor:
     shape = values_in(sizes)
     if not isinstance(x, PlannedTensor) or not all(type(size) is int for size in shape):
-        raise Declined("it is not the program's own")
+        raise Declined("it is not the executable's own")
     if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
         shape[shape.index(-1)] = x.numel() // known
     if not 2 <= len(shape) <= 5 or min(shape) < 1 or math.prod(shape) != x.numel() or shape[0] != x.shape[0]:
@@ -125,7 +125,7 @@ def _split(builder: Builder, x: Any, split_size_or_sections: Any, dim: Any = 0) 
 def _chunk(builder: Builder, x: Any, chunks: Any, dim: Any = 0) -> tuple[PlannedTensor, ...]:
     if type(chunks) is not int or chunks < 1:
         raise Declined("torch refuses it")
-    return _split(builder, x, -(-_free(x).buffer.channels // chunks), dim)
+    return _split(builder, x, divide_up(_free(x).buffer.channels, chunks), dim)
 
 
 def _getitem(builder: Builder, x: Any, index: Any) -> Any:

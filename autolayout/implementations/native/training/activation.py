@@ -12,9 +12,8 @@ from torch import fx
 from autolayout.capture.program import tensor_meta
 from autolayout.core.autograd import is_ordinary_backward, only_wanted, torch_gradients
 from autolayout.core.layout import is_dense
-from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native import abi, layer, library, tensors
 from autolayout.implementations.native.tensors import address
-from autolayout.implementations.native.training import calls
 from autolayout.implementations.patterns.epilogue import Epilogue, activation_at
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument
@@ -25,7 +24,7 @@ _COSTLY = ("silu", "gelu", "gelu_tanh", "mish", "elu")  # torch computes the oth
 _ROW = 256  # floats
 
 
-def _as_rows(x: torch.Tensor) -> tuple[int, int]:
+def _row_shape(x: torch.Tensor) -> tuple[int, int]:
     """Return a number of rows for the threads to share, and their length, that cover a dense tensor."""
     length = max(x.shape)
     while length < _ROW and (factor := math.gcd(x.numel() // length, 2 * 3 * 5 * 7)) > 1:
@@ -85,7 +84,7 @@ class NativeActivation(torch.autograd.Function):
             return *torch_gradients(epilogue.apply, (x,), (True,), grad), None, None
         if grad.stride() != x.stride():
             grad = torch.empty_like(x).copy_(grad)
-        dx, (rows, length) = torch.empty_like(x), _as_rows(x)
+        dx, (rows, length) = torch.empty_like(x), _row_shape(x)
         call = abi.Activate(rows=rows, channels=length, activation=activation, x=address(x), result=dx.data_ptr())
         call.grad, call.grad_stride = address(grad), length
         library.call("al_train_activation", call)
@@ -96,12 +95,12 @@ def _fits(x: torch.Tensor) -> bool:
     return tensors.is_plain(x) and x.numel() > 0 and is_dense(x.shape, x.stride())
 
 
-def layer(epilogue: Epilogue) -> Callable[..., torch.Tensor]:
+def activator(epilogue: Epilogue) -> Callable[..., torch.Tensor]:
     """Return a function that applies an Epilogue's activation to a tensor, given PReLU's slope if it has one."""
     activation, is_costly = abi.activation(epilogue), epilogue.activation in _COSTLY
 
     def run(x: torch.Tensor, slope: torch.Tensor | None = None) -> torch.Tensor:
-        if is_costly and x.numel() >= calls.FEWEST_FLOATS and _fits(x):
+        if is_costly and x.numel() >= layer.FEWEST_FLOATS and _fits(x):
             return NativeActivation.apply(x, epilogue, activation)
         return epilogue.apply(x, None, slope)
 
@@ -117,15 +116,15 @@ def _find(graph: GraphView, node: fx.Node) -> Match | None:
 
 
 def _check(site: Site) -> str | None:
-    return calls.too_small(site) or calls.needs_float32((site.input, site.output))
+    return layer.too_small(site) or layer.needs_float32((site.input, site.output))
 
 
 def add_entries() -> None:
     """Register this file's implementation."""
-    calls.add_entry(
+    layer.add_training(
         "native_train_activation",
         Pattern("SiLU, GELU, Mish or ELU", _find),
-        lambda site: layer(site.detail),
+        lambda site: activator(site.detail),
         layouts=LAYOUTS,
         check=_check,
         purpose="The activation and its gradient, each in one vectorised pass.",

@@ -18,10 +18,10 @@ from autolayout.capture.program import tensor_meta
 from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten import training
-from autolayout.implementations.native import abi, tensors
-from autolayout.implementations.native.training import activation, calls, repacked
+from autolayout.implementations.native import abi, layer, tensors
+from autolayout.implementations.native.training import activation, repacked
 from autolayout.implementations.native.training.depthwise import is_depthwise
-from autolayout.implementations.native.training.weight_gradient import WeightGradient
+from autolayout.implementations.native.training.weight_gradient import WeightGradient, live_taps
 from autolayout.implementations.patterns.epilogue import Epilogue, follow_epilogue
 from autolayout.implementations.patterns.fused import result_shape
 from autolayout.implementations.patterns.geometry import Geometry
@@ -36,8 +36,8 @@ _FEW_PIXELS = 16  # these do not repay packing the weight of a 1x1 convolution
 def _without_dead_taps(geometry: Geometry, extent: tuple[int, ...]) -> tuple[Geometry, tuple[slice, ...]]:
     """Return a convolution without the outer taps that only ever read padding, and the part of the weight it uses."""
     outputs = geometry.output_extent(extent)
-    window = calls.window_of(geometry, 1, extent, outputs)
-    live = [calls.live_taps(axis) for axis in (window.depth, window.height, window.width)[-geometry.rank :]]
+    window = abi.window(geometry, 1, extent, outputs)
+    live = [live_taps(axis) for axis in (window.depth, window.height, window.width)[-geometry.rank :]]
     if all(live):
         kernel = tuple(taps[-1] + 1 - taps[0] for taps in live)
         padding = tuple(
@@ -80,7 +80,7 @@ class ConvolutionPlan:
         # A transposed convolution is the input gradient of an ordinary one, from its output back to its input.
         near, far = (self.output_shape[2:], shape[2:]) if transposed else (shape[2:], self.output_shape[2:])
         ordinary = dataclasses.replace(geometry, transposed=False, output_padding=(0,) * geometry.rank)
-        window = calls.window_of(ordinary, shape[0], near, far)
+        window = abi.window(ordinary, shape[0], near, far)
         self._weight_gradient = WeightGradient(window, groups, weight_shape[0] // groups, weight_shape[1], threads)
         ordinary, self._live = _without_dead_taps(ordinary, near)
         axes = zip(near, ordinary.kernel, ordinary.stride, ordinary.padding, ordinary.dilation, strict=True)
@@ -165,7 +165,7 @@ def _check(site: Site) -> str | None:
         return "it is not for transposed convolutions with one filter for each channel"
     if any(extra >= step for extra, step in zip(geometry.output_padding, geometry.stride, strict=True)):
         return "its output padding is not below its stride"
-    return calls.needs_float32((site.input, site.output, meta, tensor_meta(bias)))
+    return layer.needs_float32((site.input, site.output, meta, tensor_meta(bias)))
 
 
 def _build(site: Site) -> Callable[..., Any]:
@@ -190,7 +190,7 @@ def _build(site: Site) -> Callable[..., Any]:
 
 def add_entries() -> None:
     """Register this file's implementation."""
-    calls.add_entry(
+    layer.add_training(
         "native_train_conv",
         Pattern("convolution + residual + ReLU", _find),
         _build,

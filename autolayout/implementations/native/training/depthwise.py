@@ -12,9 +12,9 @@ from autolayout.capture.program import tensor_meta
 from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten import training
-from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native import abi, layer, library, tensors
 from autolayout.implementations.native.tensors import address
-from autolayout.implementations.native.training import activation, calls
+from autolayout.implementations.native.training import activation
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.layers.site import Site
 
@@ -31,7 +31,7 @@ class DepthwisePlan:
         self.usable = len(shape) == geometry.rank + 2 and shape[1] == geometry.groups and min(shape) > 0
         if self.usable:
             self.output_shape = (*shape[:2], *geometry.output_extent(shape[2:]))
-            self.window = calls.window_of(geometry, shape[0], shape[2:], self.output_shape[2:])
+            self.window = abi.window(geometry, shape[0], shape[2:], self.output_shape[2:])
             self.usable = min(self.output_shape) > 0
 
     def fits(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> bool:
@@ -88,7 +88,7 @@ def _check(site: Site) -> str | None:
     meta: Any = tensor_meta(weight)
     if not is_depthwise(geometry, meta.shape):
         return "it is for convolutions with one filter for each channel"
-    return calls.too_large(geometry) or calls.needs_float32((site.input, site.output, meta, tensor_meta(bias)))
+    return layer.too_large(geometry) or layer.needs_float32((site.input, site.output, meta, tensor_meta(bias)))
 
 
 def _build(site: Site) -> Callable[..., Any]:
@@ -107,7 +107,7 @@ def _build(site: Site) -> Callable[..., Any]:
 
 def add_entries() -> None:
     """Register this file's implementation."""
-    calls.add_entry(
+    layer.add_training(
         "native_train_depthwise",
         training.CONVOLUTION,
         _build,

@@ -12,9 +12,8 @@ from torch import fx
 from autolayout.capture.program import info, tensor_meta, values_in
 from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
-from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native import abi, layer, library, tensors
 from autolayout.implementations.native.tensors import address
-from autolayout.implementations.native.training import calls
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind
 from autolayout.layers.site import Site
@@ -114,19 +113,19 @@ def _build_mean(site: Site) -> Callable[..., Any]:
 
 
 def _check(site: Site) -> str | None:
-    return calls.too_small(site) or calls.needs_float32((site.output, *map(tensor_meta, site.inputs)))
+    return layer.too_small(site) or layer.needs_float32((site.output, *map(tensor_meta, site.inputs)))
 
 
 def add_entries() -> None:
     """Register this file's implementations."""
-    calls.add_entry(
+    layer.add_training(
         "native_train_scale",
         Pattern("an image times a scale for each channel", _find_scale),
         _build_scale,
         check=_check,
         purpose="Finds the gradients of the image and of its scales in one pass.",
     )
-    calls.add_entry(
+    layer.add_training(
         "summed_mean",
         Pattern("global average of an image that is used again", _find_mean),
         _build_mean,

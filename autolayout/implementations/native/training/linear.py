@@ -14,8 +14,8 @@ from torch import fx
 from autolayout.capture.program import tensor_meta
 from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import order_of, to_layout
-from autolayout.implementations.native import abi, tensors
-from autolayout.implementations.native.training import activation, calls
+from autolayout.implementations.native import abi, layer, tensors
+from autolayout.implementations.native.training import activation
 from autolayout.implementations.native.training.convolution import ConvolutionPlan
 from autolayout.implementations.patterns.geometry import conv_operands, pointwise
 from autolayout.layers.implementation import GraphView, Match, Pattern
@@ -90,7 +90,7 @@ def _is_large(shape: tuple[int, ...], outputs: int) -> bool:
 def _check(site: Site) -> str | None:
     if not _is_large(site.input.shape, site.output.shape[-1]):
         return "the product is too small to gain"
-    return calls.needs_float32((site.input, site.output, *map(tensor_meta, site.detail)))
+    return layer.needs_float32((site.input, site.output, *map(tensor_meta, site.detail)))
 
 
 def _build(site: Site) -> Callable[..., Any]:
@@ -117,7 +117,7 @@ def _build(site: Site) -> Callable[..., Any]:
 
 def add_entries() -> None:
     """Register this file's implementation."""
-    calls.add_entry(
+    layer.add_training(
         "native_train_linear",
         Pattern("Linear", _find),
         _build,

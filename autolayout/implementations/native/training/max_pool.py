@@ -12,22 +12,15 @@ from torch import fx
 from autolayout.capture.program import tensor_meta, values_in
 from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
-from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native import abi, layer, library, tensors
+from autolayout.implementations.native.ops.pools import pooled_length
 from autolayout.implementations.native.tensors import address
-from autolayout.implementations.native.training import calls
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
 
 _RANKS = {"max_pool2d": 2, "max_pool3d": 3}
-
-
-def _output_length(length: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> int:
-    outputs = (length + 2 * padding - kernel + (stride - 1 if ceil_mode else 0)) // stride + 1
-    if ceil_mode and (outputs - 1) * stride >= length + padding:  # the last window must start inside the image
-        outputs -= 1
-    return outputs
 
 
 class PoolingPlan:
@@ -42,8 +35,8 @@ class PoolingPlan:
         self.usable = len(shape) == geometry.rank + 2 and min(shape) > 0
         if self.usable:
             axes = zip(shape[2:], geometry.kernel, geometry.stride, geometry.padding, strict=True)
-            self.output_shape = (*shape[:2], *[_output_length(*axis, ceil_mode) for axis in axes])
-            self.window = calls.window_of(geometry, shape[0], shape[2:], self.output_shape[2:])
+            self.output_shape = (*shape[:2], *[pooled_length(*axis, ceil_mode) for axis in axes])
+            self.window = abi.window(geometry, shape[0], shape[2:], self.output_shape[2:])
             self.usable = min(self.output_shape) > 0
 
     def run(self, source: torch.Tensor, winners: torch.Tensor, backward: bool) -> torch.Tensor:
@@ -119,10 +112,10 @@ def _build(site: Site) -> Callable[..., Any]:
 
 def add_entries() -> None:
     """Register this file's implementation."""
-    calls.add_entry(
+    layer.add_training(
         "native_train_max_pool",
         Pattern("max pooling", _find),
         _build,
-        check=lambda site: calls.too_large(site.detail[0]) or calls.needs_float32((site.input, site.output)),
+        check=lambda site: layer.too_large(site.detail[0]) or layer.needs_float32((site.input, site.output)),
         purpose="Max pooling whose gradient is gathered, so that each pixel is written once.",
     )

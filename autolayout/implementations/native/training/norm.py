@@ -13,9 +13,9 @@ import torch
 
 from autolayout.core.autograd import is_ordinary_backward, only_wanted, torch_gradients
 from autolayout.core.layout import to_channels_last
-from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native import abi, layer, library, tensors
 from autolayout.implementations.native.tensors import address
-from autolayout.implementations.native.training import activation, calls
+from autolayout.implementations.native.training import activation
 from autolayout.implementations.patterns import norm as norm_patterns
 from autolayout.implementations.patterns.epilogue import Epilogue
 from autolayout.implementations.patterns.norm import FROZEN, GROUP, INSTANCE, FusedNorm
@@ -70,13 +70,13 @@ class NativeNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: Any, bias: Any, slope: Any, residual: Any, layer: NormLayer, running: tuple
+        ctx: Any, x: torch.Tensor, weight: Any, bias: Any, slope: Any, residual: Any, norm: NormLayer, running: tuple
     ) -> torch.Tensor:
         ctx.set_materialize_grads(False)
         shape = x.shape
         (rows, pixel_stride), slopes = tensors.pixels_of(x), _each_channel(slope, shape[1])
-        y, statistics = tensors.empty_image(shape), tensors.empty(2 * layer.samples(shape) * shape[1])
-        call = abi.NormForward(norm=layer.arguments(rows, pixel_stride, weight, bias, slopes), y=y.data_ptr())
+        y, statistics = tensors.empty_image(shape), tensors.empty(2 * norm.samples(shape) * shape[1])
+        call = abi.NormForward(norm=norm.arguments(rows, pixel_stride, weight, bias, slopes), y=y.data_ptr())
         call.norm.statistics = statistics.data_ptr()
         if residual is not None:
             residual, call.residual_stride = tensors.pixels_of(residual)
@@ -87,10 +87,10 @@ class NativeNorm(torch.autograd.Function):
         elif mean is not None:
             call.running_mean, call.running_var, running = address(mean, True), address(var, True), (None, None)
         library.call("al_train_norm", call)
-        ctx.layer, ctx.running = layer, running
-        needs_result = residual is not None and layer.activation.kind
+        ctx.norm, ctx.running = norm, running
+        needs_result = residual is not None and norm.activation.kind
         ctx.save_for_backward(
-            x, weight, bias if layer.recomputes else None, slope, statistics, y if needs_result else None
+            x, weight, bias if norm.recomputes else None, slope, statistics, y if needs_result else None
         )
         return y
 
@@ -98,21 +98,20 @@ class NativeNorm(torch.autograd.Function):
     @only_wanted
     def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
         x, weight, bias, slope, statistics, y = saved = ctx.saved_tensors
-        layer, shape = ctx.layer, grad.shape
-        if not (is_ordinary_backward(grad) and x.shape == shape and layer.fits(x, y, slope, weight, bias)):
+        norm, shape = ctx.norm, grad.shape
+        if not (is_ordinary_backward(grad) and x.shape == shape and norm.fits(x, y, slope, weight, bias)):
             return *_torch_gradients(ctx, saved, grad, wanted), None, None
         channels = shape[1]
         (x, pixel_stride), slopes = tensors.pixels_of(x), _each_channel(slope, channels)
-        if not tensors.is_vector(
-            statistics, length := 2 * layer.samples(shape) * channels
-        ):  # a saved-tensor hook changed it
+        length = 2 * norm.samples(shape) * channels
+        if not tensors.is_vector(statistics, length):  # a saved-tensor hook changed it
             statistics = tensors.empty(length).copy_(statistics)
-        call = abi.NormBackward(norm=layer.arguments(x, pixel_stride, weight, bias, slopes))
+        call = abi.NormBackward(norm=norm.arguments(x, pixel_stride, weight, bias, slopes))
         call.norm.statistics = address(statistics)
         grad, call.grad_stride = tensors.pixels_of(grad)
         dx = tensors.empty_image(shape) if wanted[0] else None
         dz = grad  # the gradient before the activation
-        if layer.activation.kind:
+        if norm.activation.kind:
             dz = dx if y is None and dx is not None else tensors.empty_image(shape)
         y = None if y is None else tensors.dense_pixels(y)
         dweight, dbias, dslope = (tensors.empty(channels) if is_wanted else None for is_wanted in wanted[1:4])
@@ -128,7 +127,7 @@ class NativeNorm(torch.autograd.Function):
 
 def _torch_gradients(ctx: Any, saved: tuple, grad: torch.Tensor, wanted: Sequence[bool]) -> list[torch.Tensor | None]:
     """Return the gradients of the first five arguments through torch's own operators."""
-    (x, weight, bias, slope, _, y), fused = saved, ctx.layer.fused
+    (x, weight, bias, slope, _, y), fused = saved, ctx.norm.fused
     if bias is None and wanted[2]:  # it was not saved, because no gradient depends on its value
         bias = x.new_zeros(x.shape[1]).requires_grad_()
     if y is not None:  # ReLU after a residual, which was not saved
@@ -148,42 +147,42 @@ def _build(site: Site) -> Callable[..., Any]:
     residual_at = None if epilogue.residual is None else site.inputs.index(epilogue.residual)
     if residual_at is not None and epilogue.activation not in ("none", "relu"):
         # Its derivative needs the sum, so the sum is made a tensor of its own.
-        finish, fused = activation.layer(epilogue), dataclasses.replace(fused, epilogue=Epilogue(epilogue.residual))
-    layer, as_written = NormLayer(fused), site.as_written
+        finish, fused = activation.activator(epilogue), dataclasses.replace(fused, epilogue=Epilogue(epilogue.residual))
+    norm, as_written = NormLayer(fused), site.as_written
     nodes = fused.weight, fused.bias, fused.running_mean, fused.running_var, epilogue.slope
     read_weight, read_bias, read_mean, read_var, read_slope = map(site.reader, nodes)
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:
         x, residual = inputs[0], None if residual_at is None else inputs[residual_at]
         weight, bias, mean, var, slope = read_weight(), read_bias(), read_mean(), read_var(), read_slope()
-        if not layer.fits(x, residual, slope, weight, bias, mean, var):
+        if not norm.fits(x, residual, slope, weight, bias, mean, var):
             return to_channels_last(as_written(*inputs))
         # The caller may write to what torch would not have saved, so the backward pass gets copies of those.
-        if bias is not None and layer.recomputes:
+        if bias is not None and norm.recomputes:
             bias = bias.clone()
         if weight is not None and fused.kind == INSTANCE:
             weight = weight.clone()
         if finish is None:
-            return NativeNorm.apply(x, weight, bias, slope, residual, layer, (mean, var))
-        return finish(NativeNorm.apply(x, weight, bias, None, residual, layer, (mean, var)), slope)
+            return NativeNorm.apply(x, weight, bias, slope, residual, norm, (mean, var))
+        return finish(NativeNorm.apply(x, weight, bias, None, residual, norm, (mean, var)), slope)
 
     return run
 
 
 def _check(site: Site) -> str | None:
-    return calls.needs_float32((*site.detail.tensors, site.output))
+    return layer.needs_float32((*site.detail.tensors, site.output))
 
 
 def add_entries() -> None:
     """Register this file's implementations."""
-    calls.add_entry(
+    layer.add_training(
         "native_train_batch_norm",
         norm_patterns.batch_norm_pattern(),
         _build,
         check=_check,
         purpose="BatchNorm, the residual and the activation in two passes, and two more for the gradients.",
     )
-    calls.add_entry(
+    layer.add_training(
         "native_train_group_norm",
         norm_patterns.group_norm_pattern(),
         _build,

@@ -11,12 +11,11 @@ from torch import fx
 
 from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
-from autolayout.implementations.native import tensors
+from autolayout.implementations.native import layer, tensors
 from autolayout.implementations.native.ops import moves
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
 from autolayout.implementations.native.planner.values import Declined, Input
-from autolayout.implementations.native.training import calls
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import kind
 from autolayout.layers.site import Site
@@ -25,18 +24,20 @@ _INVERSES = {"pixel_shuffle": "pixel_unshuffle", "pixel_unshuffle": "pixel_shuff
 
 
 @functools.lru_cache(maxsize=32)
-def _program(name: str, factor: int, shape: torch.Size, strides: tuple[int, ...], threads: int) -> Executable | None:
+def _executable(name: str, factor: int, shape: torch.Size, strides: tuple[int, ...], threads: int) -> Executable | None:
     builder = Builder()
     try:
-        result = moves._PLANNERS[name](builder, builder.operand(Input(0, shape, strides)), factor)
+        result = moves.PLANNERS[name](builder, builder.operand(Input(0, shape, strides)), factor)
     except Declined:
         return None
     return Executable(builder, 1, [result], threads)
 
 
 def _shuffled(name: str, factor: int, x: torch.Tensor) -> torch.Tensor:
-    program = _program(name, factor, x.shape, x.stride(), torch.get_num_threads()) if tensors.is_plain(x) else None
-    results = program and program([x])
+    executable = (
+        _executable(name, factor, x.shape, x.stride(), torch.get_num_threads()) if tensors.is_plain(x) else None
+    )
+    results = executable and executable([x])
     return results[0] if results else to_channels_last(getattr(torch, name)(x.contiguous(), factor))
 
 
@@ -72,10 +73,10 @@ def _build(site: Site) -> Callable[..., Any]:
 
 def add_entries() -> None:
     """Register this file's implementation."""
-    calls.add_entry(
+    layer.add_training(
         "native_train_pixel_shuffle",
         Pattern("pixel shuffle or unshuffle", _find),
         _build,
-        check=lambda site: calls.too_small(site) or calls.needs_float32((site.input,)),
+        check=lambda site: layer.too_small(site) or layer.needs_float32((site.input,)),
         purpose="Moves the pixels in the order of channels_last memory, forward and backward.",
     )

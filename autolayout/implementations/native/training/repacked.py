@@ -1,7 +1,7 @@
 """The inference convolution on weights that change at every step, and so are packed again for each call.
 
 The packed weights lie in the calling thread's scratch memory, which all layers share, so they stay in the cache and
-take no memory of their own. A program holds their addresses, and is planned again if that memory moves.
+take no memory of their own. An executable holds their addresses, and is planned again if that memory moves.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from autolayout.implementations.native.ops import weights
 from autolayout.implementations.native.ops.convolution import convolve
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
-from autolayout.implementations.native.planner.values import Input
+from autolayout.implementations.native.planner.values import Input, round_up
 from autolayout.implementations.native.tensors import address
 from autolayout.implementations.patterns.geometry import Geometry
 
@@ -61,7 +61,7 @@ class _ScratchWeights(weights.ConvolutionWeights):
 
     def _take(self, floats: int) -> _Slice:
         place = _Slice(self.base + 4 * self.floats, floats)
-        self.floats += -(-floats // 16) * 16
+        self.floats += round_up(floats, 16)
         return place
 
     def _gathered(self, offsets: torch.Tensor) -> Any:
@@ -123,7 +123,7 @@ class Convolution:
         self._planned = functools.lru_cache(maxsize=8)(self._plan)
 
     def _plan(self, layouts: tuple, has_bias: bool, threads: int, base: int) -> tuple:
-        """Return the weights and the program, given the shape and strides of the weight and of each image."""
+        """Return the weights and the executable, given the shape and strides of the weight and of each image."""
         weight, *images = layouts
         packed = _ScratchWeights(torch.empty_strided(*weight, device="meta"), has_bias, self.geometry, base)
         builder = Builder()
@@ -135,11 +135,11 @@ class Convolution:
         images = (x,) if residual is None else (x, residual)
         layouts = tuple([(tensor.shape, tensor.stride()) for tensor in (weight, *images)])
         key, memory = (layouts, bias is not None, torch.get_num_threads()), library.scratch()
-        packed, program = self._planned(*key, memory.data_ptr())
+        packed, executable = self._planned(*key, memory.data_ptr())
         if packed.floats > memory.numel():
             memory = library.scratch(packed.floats)
-            packed, program = self._planned(*key, memory.data_ptr())
+            packed, executable = self._planned(*key, memory.data_ptr())
         packed.fill(weight, bias)
-        results = program(images)
+        results = executable(images)
         assert results is not None  # convolutions take any numbers
         return results[0]

@@ -17,9 +17,8 @@ from torch import fx
 from autolayout.capture.program import tensor_meta
 from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
-from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native import abi, layer, library, tensors
 from autolayout.implementations.native.tensors import address
-from autolayout.implementations.native.training import calls
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
@@ -167,7 +166,7 @@ def _lines(node: fx.Node, rank: int, values: Callable[[fx.Node], Any]) -> list[L
 def _check(site: Site) -> str | None:
     if _lines(site.nodes[0], len(site.input.shape) - 2, lambda value: value.meta["info"].value) is None:
         return "it does not take these settings"
-    return calls.too_small(site) or calls.needs_float32((site.input, site.output))
+    return layer.too_small(site) or layer.needs_float32((site.input, site.output))
 
 
 def _build(site: Site) -> Callable[..., Any]:
@@ -187,7 +186,7 @@ def _build(site: Site) -> Callable[..., Any]:
 
 def add_entries() -> None:
     """Register this file's implementation."""
-    calls.add_entry(
+    layer.add_training(
         "native_train_resample",
         Pattern("average pooling, resizing or padding", _find),
         _build,

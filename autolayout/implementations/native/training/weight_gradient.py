@@ -9,9 +9,9 @@ import math
 import torch
 
 from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native.planner.values import divide_up, round_up
 from autolayout.implementations.native.tensors import address
-from autolayout.implementations.native.training import calls
-from autolayout.implementations.patterns.finite import has_finite_norm
+from autolayout.implementations.patterns.fused import has_finite_norm
 
 _OUTPUT_BLOCK = 256
 _BLOCK_FLOATS = 1 << 17  # of one block's sums
@@ -19,13 +19,20 @@ _WINOGRAD_BLOCK, _WINOGRAD_FLOATS = 64, 2048  # the channels of a block, and the
 _INPUT_COST, _GRADIENT_COST, _SUMS_COST = 520, 320, 300  # of Winograd's three transforms, in multiplications
 
 
-def _divide_up(a: int, b: int) -> int:
-    return -(-a // b)
+def live_taps(axis: abi.Struct) -> list[int]:
+    """Return the taps of an ``abi.Axis`` that fall inside the input for at least one output."""
+    live = []
+    for tap in range(axis.kernel):
+        shift = tap * axis.dilation - axis.padding
+        first = max(0, -(shift // axis.stride))
+        if first < axis.output and first * axis.stride + shift < axis.input:
+            live.append(tap)
+    return live
 
 
-def _even_block(channels: int, most: int) -> int:
+def _channel_block(channels: int, most: int) -> int:
     """Return the size of the fewest equal blocks that cover some channels, in whole cache lines."""
-    return min(channels, 16 * _divide_up(_divide_up(channels, _divide_up(channels, max(most, 16))), 16))
+    return min(channels, round_up(divide_up(channels, divide_up(channels, max(most, 16))), 16))
 
 
 def _reversed(axis: abi.Struct) -> abi.Struct:
@@ -38,13 +45,13 @@ def _reversed(axis: abi.Struct) -> abi.Struct:
 def allows_winograd(window: abi.Struct) -> bool:
     """Return whether a window is 3x3 along its last two axes, with no stride or gaps, and every tap in use."""
     return all(
-        (axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) and len(calls.live_taps(axis)) == 3
+        (axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) and len(live_taps(axis)) == 3
         for axis in (window.height, window.width)
     )
 
 
 def _tiles(window: abi.Struct) -> int:
-    return window.batch * window.depth.output * _divide_up(window.height.output, 4) * _divide_up(window.width.output, 4)
+    return window.batch * window.depth.output * divide_up(window.height.output, 4) * divide_up(window.width.output, 4)
 
 
 def _pixels(window: abi.Struct) -> int:
@@ -95,7 +102,7 @@ class WeightGradient:
             axes = tuple(map(_reversed, axes))  # type: ignore[assignment]
             window, outputs, inputs = abi.Window(window.batch, *axes), inputs, outputs
         taps = []
-        for place in itertools.product(*[calls.live_taps(axis) for axis in axes]):
+        for place in itertools.product(*[live_taps(axis) for axis in axes]):
             shifts = [tap * axis.dilation - axis.padding for tap, axis in zip(place, axes, strict=True)]
             taps.append(abi.Tap(*shifts, (place[0] * axes[1].kernel + place[1]) * axes[2].kernel + place[2]))
         self._taps = (abi.Tap * len(taps))(*taps)
@@ -103,23 +110,26 @@ class WeightGradient:
             winograd = _winograd_gains(window, outputs, inputs)
         self.winograd = winograd and allows_winograd(window)
         if self.winograd:
-            output_block, input_block = _even_block(outputs, _WINOGRAD_BLOCK), _even_block(inputs, _WINOGRAD_BLOCK)
+            output_block, input_block = (
+                _channel_block(outputs, _WINOGRAD_BLOCK),
+                _channel_block(inputs, _WINOGRAD_BLOCK),
+            )
             step, length = min(64, 2 * _WINOGRAD_FLOATS // (output_block + input_block)), _tiles(window)
         else:
-            output_block = _even_block(outputs, _OUTPUT_BLOCK)
-            input_block = _even_block(inputs, _BLOCK_FLOATS // output_block // max(len(taps), 1))
+            output_block = _channel_block(outputs, _OUTPUT_BLOCK)
+            input_block = _channel_block(inputs, _BLOCK_FLOATS // output_block // max(len(taps), 1))
             step, length = abi.LONGEST_STEP, _pixels(window)
         # Where the blocks do not share out evenly, cut the pixels if they are many, and otherwise the channels.
         parts = 1
-        while (blocks := groups * _divide_up(outputs, output_block) * _divide_up(inputs, input_block)) < 4 * threads:
+        while (blocks := groups * divide_up(outputs, output_block) * divide_up(inputs, input_block)) < 4 * threads:
             wanted = threads // math.gcd(blocks, threads)
             if wanted == 1 or length >= 2 * step * wanted or max(output_block, input_block) <= 16:
                 parts = max(1, min(wanted, length // step))
                 break
             if output_block >= input_block:
-                output_block = _even_block(outputs, output_block // 32 * 16)
+                output_block = _channel_block(outputs, output_block // 32 * 16)
             else:
-                input_block = _even_block(inputs, input_block // 32 * 16)
+                input_block = _channel_block(inputs, input_block // 32 * 16)
         self._planned = abi.WeightGradient(
             window=window, groups=groups, outputs=outputs, inputs=inputs, output_block=output_block,
             input_block=input_block, parts=parts, step=step, winograd=self.winograd, tap_count=len(taps),

@@ -24,24 +24,26 @@ typedef struct {
   i64 shared;
   i64 bytes;  // of this record and the kernel's arguments, which follow it
   Place out, in, second, third;
-} Step;
+} PackedCall;
 
 typedef struct {
   i64 images, wave, threads;
   i64 scratch_offset, scratch_size;  // in floats; the scratch memory follows the slots in the arena
   i64 bytes;                         // of the steps, which follow
-} Program;
+} Header;
 
 typedef struct {
-  const Program *program;
+  const Header *header;
   const uintptr_t *bases;
-  const Step *begin, *end;
+  const PackedCall *begin, *end;
   i64 first_image;
   int slot_by_worker;
   i64 *not_finite;
 } Execution;
 
-static const Step *after(const Step *step) { return (const Step *)((const char *)step + step->bytes); }
+static const PackedCall *after(const PackedCall *step) {
+  return (const PackedCall *)((const char *)step + step->bytes);
+}
 
 static View view_of(const Execution *run, const Place *place, i64 image, i64 slot) {
   i64 index = place->base == ARENA ? slot : image;
@@ -49,9 +51,10 @@ static View view_of(const Execution *run, const Place *place, i64 image, i64 slo
   return (View){(float *)address, place->image_stride, place->pixel_stride};
 }
 
-static void run_step(const Execution *run, const Step *step, i64 image, i64 images, i64 slot, i64 worker, i64 threads) {
-  const Program *program = run->program;
-  float *scratch = (float *)run->bases[ARENA] + program->scratch_offset + worker * program->scratch_size;
+static void run_step(const Execution *run, const PackedCall *step, i64 image, i64 images, i64 slot, i64 worker,
+                     i64 threads) {
+  const Header *header = run->header;
+  float *scratch = (float *)run->bases[ARENA] + header->scratch_offset + worker * header->scratch_size;
   Call call = {
       .out = view_of(run, &step->out, image, slot),
       .in = view_of(run, &step->in, image, slot),
@@ -60,7 +63,7 @@ static void run_step(const Execution *run, const Step *step, i64 image, i64 imag
       .images = images,
       .threads = threads,
       .scratch = scratch,
-      .scratch_size = program->scratch_size,
+      .scratch_size = header->scratch_size,
       .not_finite = run->not_finite,
   };
   step->kernel(&call, step + 1);
@@ -68,43 +71,44 @@ static void run_step(const Execution *run, const Step *step, i64 image, i64 imag
 
 static void run_image(const void *context, i64 index, i64 worker) {
   const Execution *run = context;
-  for (const Step *step = run->begin; step != run->end; step = after(step)) {
+  for (const PackedCall *step = run->begin; step != run->end; step = after(step)) {
     run_step(run, step, run->first_image + index, 1, run->slot_by_worker ? worker : index, worker, 1);
   }
 }
 
-static const Step *next_shared(const Step *step, const Step *end) {
+static const PackedCall *next_shared(const PackedCall *step, const PackedCall *end) {
   while (step != end && !step->shared) step = after(step);
   return step;
 }
 
 // Returns 1 if a kernel met a NaN or an infinity that it cannot place rightly; the results must then not be used.
-EXPORT i64 al_run(const Program *program, const uintptr_t *bases) {
-  const Step *begin = (const Step *)(program + 1), *end = (const Step *)((const char *)begin + program->bytes);
+EXPORT i64 al_run(const Header *header, const uintptr_t *bases) {
+  const PackedCall *begin = (const PackedCall *)(header + 1),
+                   *end = (const PackedCall *)((const char *)begin + header->bytes);
   i64 not_finite = 0;
-  Execution run = {program, bases, begin, end, 0, next_shared(begin, end) == end, &not_finite};
+  Execution run = {header, bases, begin, end, 0, next_shared(begin, end) == end, &not_finite};
   if (run.slot_by_worker) {
-    parallel(program->threads, program->images, run_image, &run);
+    parallel(header->threads, header->images, run_image, &run);
     return not_finite;
   }
-  for (; run.first_image < program->images; run.first_image += program->wave) {
-    i64 images = smaller(program->wave, program->images - run.first_image);
+  for (; run.first_image < header->images; run.first_image += header->wave) {
+    i64 images = smaller(header->wave, header->images - run.first_image);
     for (run.begin = begin; run.begin != end; run.begin = run.end) {
       if (run.begin->shared) {
-        run_step(&run, run.begin, run.first_image, images, 0, 0, program->threads);
+        run_step(&run, run.begin, run.first_image, images, 0, 0, header->threads);
         run.end = after(run.begin);
       } else {
         run.end = next_shared(run.begin, end);
-        parallel(program->threads, images, run_image, &run);
+        parallel(header->threads, images, run_image, &run);
       }
     }
   }
   return not_finite;
 }
 
-EXPORT_SIZE(Program);
+EXPORT_SIZE(Header);
 EXPORT_SIZE(Place);
-EXPORT_SIZE(Step);
+EXPORT_SIZE(PackedCall);
 EXPORT_SIZE(Extent);
 EXPORT_VALUE(ABSOLUTE);
 EXPORT_VALUE(ARENA);
