@@ -289,7 +289,7 @@ def check_convolution(old, extent, batch, groups, outputs, inputs, transposed, r
     weight, bias = torch.randn(*channels, *old.kernel), torch.randn(groups * outputs) if biased else None
     if seed % 3 == 0:
         weight = laid_out(weight, 0)
-    plan = convolution.ConvolutionPlan(geometry, weight.shape, relu, False, x.shape, 2)
+    plan = convolution.ConvolutionPlan(geometry, weight.shape, relu, x.shape, 2)
     assume(plan.output_shape is not None)
     residual = torch.randn(plan.output_shape) if summed else None
     assert plan.fits(x, weight, bias, residual)
@@ -328,7 +328,7 @@ def test_convolution_of_an_image_smaller_than_its_kernel(geometry, extent, optio
 @given(channel_counts, channel_counts, st.integers(1, 30), st.booleans(), seeds)
 def test_linear(outputs, inputs, rows, biased, seed):
     start(seed)
-    plan = convolution.ConvolutionPlan(pointwise(1), (outputs, inputs, 1), False, True, (1, inputs, 2 * rows), 2)
+    plan = convolution.ConvolutionPlan(pointwise(1), (outputs, inputs, 1), False, (1, inputs, 2 * rows), 2)
     tensors = torch.randn(2, rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs) if biased else None
     assert_like_torch(lambda *t: linear.NativeLinear.apply(*t, plan), F.linear, tensors, seed, floor=1)
 

@@ -101,9 +101,7 @@ def _build(site: Site) -> Callable[..., Any]:
     def plan_for(shape: torch.Size, threads: int) -> ConvolutionPlan | None:
         if not _is_large(shape, outputs) or shape[-1] != inputs:
             return None
-        return ConvolutionPlan(
-            pointwise(1), (outputs, inputs, 1), False, True, (1, inputs, shape[:-1].numel()), threads
-        )
+        return ConvolutionPlan(pointwise(1), (outputs, inputs, 1), False, (1, inputs, shape[:-1].numel()), threads)
 
     def run(x: torch.Tensor) -> torch.Tensor:
         plan, weight, bias = plan_for(x.shape, torch.get_num_threads()), read_weight(), read_bias()
