@@ -27,7 +27,7 @@ from setuptools.errors import CompileError
 
 PACKAGE = "autolayout.implementations.native"
 SOURCES = Path(*PACKAGE.split("."), "csrc")
-FLAGS = ["-std=gnu11", "-O2", "-g0", "-fPIC", "-shared", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
+FLAGS = ["-std=gnu11", "-O2", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
 X86_WIDTHS = {4: [], 8: ["-mavx2", "-mfma"], 16: ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"]}
 
 ZIG = "ziglang==0.16.0"  # pinned, so that warnings can be errors
@@ -42,10 +42,10 @@ PLATFORM = RELEASE_PLATFORM or sysconfig.get_platform()
 WINDOWS = PLATFORM.startswith("win")
 WIDTHS = X86_WIDTHS if PLATFORM.endswith(("x86_64", "amd64")) else {4: []}
 LIBRARIES = [] if WINDOWS else ["-lm"]
-if RELEASE_PLATFORM and 16 in WIDTHS:  # Zig 0.16 hangs on the separate AVX-512 flags
-    WIDTHS[16] = ["-march=x86_64_v4", "-mprefer-vector-width=512"]
-if WINDOWS:
-    FLAGS.remove("-fPIC")  # Clang refuses it there
+if not WINDOWS:
+    FLAGS.append("-fPIC")
+if RELEASE_PLATFORM:
+    X86_WIDTHS[16].append("-mevex512")  # which Clang's own driver implies, and Zig's does not
 
 
 def works(compiler: list[str]) -> bool:
@@ -53,7 +53,7 @@ def works(compiler: list[str]) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "probe.c")
         source.write_text("#include <string.h>\nfloat __attribute__((vector_size(16))) vector;\n")
-        command = [*compiler, *FLAGS, "-o", str(source.with_suffix(".so")), str(source), *LIBRARIES]
+        command = [*compiler, *FLAGS, "-shared", "-o", str(source.with_suffix(".so")), str(source), *LIBRARIES]
         try:
             return subprocess.run(command, capture_output=True).returncode == 0
         except OSError:
@@ -84,27 +84,29 @@ def find_compiler() -> list[str] | None:
 COMPILER = find_compiler()
 
 
+def run_compiler(*arguments: str) -> None:
+    if subprocess.run([*COMPILER, *arguments]).returncode != 0:
+        advice = "" if RELEASE_PLATFORM else "; set CC to another compiler, or AUTOLAYOUT_NATIVE=0 to go without"
+        raise CompileError(f"the CPU kernels failed to compile for {PLATFORM}{advice}")
+
+
 class BuildKernels(build_ext):
-    """Compiles each width as a plain shared library, side by side."""
+    """Builds each width as a plain shared library, and compiles its files side by side."""
 
     def get_ext_filename(self, name):
         return os.path.join(*name.split(".")) + (".dll" if WINDOWS else ".so")
 
-    def build_extensions(self):
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(self.build_extension, self.extensions))
-
     def build_extension(self, ext):
         checksum = zlib.crc32(b"".join(path.read_bytes() for path in sorted(SOURCES.rglob("*.[ch]"))))
+        flags = [*FLAGS, *ext.extra_compile_args, f"-DSOURCE_CHECKSUM={checksum}u"]
         destination = Path(self.get_ext_fullpath(ext.name))
-        with tempfile.TemporaryDirectory() as folder:  # Windows linkers leave other files beside the library
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = [os.path.join(folder, f"{number}.o") for number in range(len(ext.sources))]
+            list(pool.map(lambda source, out: run_compiler(*flags, "-c", "-o", out, source), ext.sources, objects))
+            # Linked without the width's flags, for each of which Zig would build its C runtime again. The library is
+            # then copied, because Windows linkers leave other files beside it.
             library = os.path.join(folder, destination.name)
-            flags = [*FLAGS, *ext.extra_compile_args, f"-DSOURCE_CHECKSUM={checksum}u"]
-            if subprocess.run([*COMPILER, *flags, "-o", library, *ext.sources, *LIBRARIES]).returncode != 0:
-                advice = (
-                    "" if RELEASE_PLATFORM else "; set CC to another compiler, or AUTOLAYOUT_NATIVE=0 to go without"
-                )
-                raise CompileError(f"the CPU kernels ({destination.name}) failed to compile{advice}")
+            run_compiler(*FLAGS, "-shared", "-o", library, *objects, *LIBRARIES)
             destination.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(library, destination)
 

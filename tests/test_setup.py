@@ -70,7 +70,7 @@ def test_a_release_never_goes_without_its_kernels(project):
     (project / NATIVE / "csrc/broken.c").write_text("#error broken kernel\n")
     result = build(project, AUTOLAYOUT_PLATFORM="win_amd64", AUTOLAYOUT_NATIVE="0")
     assert result.returncode != 0 and not list(project.glob("dist/*.whl"))
-    assert ".dll) failed to compile" in result.stderr
+    assert "failed to compile for win_amd64" in result.stderr
 
 
 def test_an_unknown_platform_is_refused(project):
