@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -154,46 +155,51 @@ class _FusedCall(NamedTuple):
 
 
 class _Probes(threading.local):
-    """What ``_probe`` found, for each call and TF32 setting. Those decide which engine cuDNN picks.
+    """What ``_probe`` found, for each call, TF32 setting and alignment. Those decide which engine cuDNN picks.
 
     Under ``cudnn.benchmark`` each thread searches for an engine itself, and keeps it. So there a verdict holds for
     one thread.
     """
 
-    shared: ClassVar[dict[tuple[_FusedCall, bool], str | None]] = {}
+    shared: ClassVar[dict[tuple, str | None]] = {}
 
     def __init__(self) -> None:
-        self.own: dict[tuple[_FusedCall, bool], str | None] = {}
+        self.own: dict[tuple, str | None] = {}
 
 
 _probes = _Probes()
 
 
-def _why_nan_is_wrong(call: _FusedCall) -> str | None:
+def _why_nan_is_wrong(call: _FusedCall, offsets: tuple[int, ...] = (0, 0, 0, 0)) -> str | None:
     """Return what is wrong with NaN in the engine that this thread would now get, or None.
 
     Only the first time for each engine does this wait for the device.
+
+    Args:
+        call: The call.
+        offsets: By how many bytes its input, residual, weight and bias miss ``_ALIGNMENT``.
     """
-    key = call, call.dtype is torch.float32 and _cudnn.conv.fp32_precision == "tf32"
+    key = call, offsets, call.dtype is torch.float32 and _cudnn.conv.fp32_precision == "tf32"
     verdicts = _probes.own if key in _probes.own or _cudnn.benchmark else _probes.shared
     if key not in verdicts:
         if devices.of(call.device).is_capturing():
             return "it cannot be probed while a CUDA graph is being captured"
-        verdicts[key] = _probe(*call)
+        verdicts[key] = _probe(call, offsets)
     return verdicts[key]
 
 
-def _probe(
-    geometry: Geometry, shapes: tuple[tuple[int, ...], ...], adds: bool, dtype: torch.dtype, device: torch.device
-) -> str | None:
+def _probe(call: _FusedCall, offsets: tuple[int, ...]) -> str | None:
     """Run the fused call, and return what is wrong with its handling of NaN, or None."""
 
-    def filled(shape: tuple[int, ...], value: float) -> torch.Tensor:
-        strides = dense_strides(shape, channels_last(len(shape)))
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(value)
+    def filled(shape: tuple[int, ...], value: float, offset: int) -> torch.Tensor:
+        start = offset // call.dtype.itemsize
+        memory = torch.empty(start + math.prod(shape), dtype=call.dtype, device=call.device).fill_(value)
+        return memory.as_strided(shape, dense_strides(shape, channels_last(len(shape))), start)
 
-    x, weight, bias = filled(shapes[0], torch.nan), filled(shapes[1], 1.0), filled(shapes[1][:1], 0.0)
-    operands, compute = (filled(shapes[2], 0.0) if adds else None, weight, bias), _fused_call(geometry)
+    image, filters, result = call.shapes
+    x, compute = filled(image, torch.nan, offsets[0]), _fused_call(call.geometry)
+    residual = filled(result, 0.0, offsets[1]) if call.adds else None
+    operands = residual, filled(filters, 1.0, offsets[2]), filled(filters[:1], 0.0, offsets[3])
 
     def gives_nan() -> bool:
         result: Any = compute(x, *operands)
@@ -240,12 +246,11 @@ def _build_cudnn(site: Site) -> Callable[..., Any]:
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
         allowed = _cudnn.enabled and not _cudnn.deterministic and not torch.are_deterministic_algorithms_enabled()
         # Another size gets another engine, which has been neither timed nor probed.
-        if not allowed or x.shape != call.shapes[0] or _why_nan_is_wrong(call):
+        if not allowed or x.shape != call.shapes[0]:
             return in_steps(x, residual, weight, bias)
         operands = to_channels_last(x), None if residual is None else to_channels_last(residual), weight, bias
-        if any(tensor is not None and tensor.data_ptr() % _ALIGNMENT for tensor in operands):
-            return in_steps(*operands)
-        return at_once(*operands)
+        offsets = tuple([0 if tensor is None else tensor.data_ptr() % _ALIGNMENT for tensor in operands])
+        return in_steps(*operands) if _why_nan_is_wrong(call, offsets) else at_once(*operands)
 
     return fused.kernel(site, with_nhwc_weight, compute)
 

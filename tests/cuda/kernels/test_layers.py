@@ -65,7 +65,7 @@ def test_without_triton_its_entries_decline_and_the_others_run():
         fast = on_standin(model, image())
         assert_right(fast, model, image(1))
     convolutions.toolkit.why_no_triton.cache_clear()
-    assert chosen(fast) == {"folded_conv": 2, "upsampled_conv": 1, "reflect_pad": 1}
+    assert chosen(fast) == {"cudnn_conv": 1, "folded_conv": 1, "upsampled_conv": 1, "reflect_pad": 1}
     assert reasons(fast, "triton_conv") == reasons(fast, "triton_group_norm") == {"Triton is not installed"}
 
 
@@ -80,7 +80,7 @@ def test_triton_conv_takes_any_geometry_and_activation(rank, dtype):
         plain(6, 6, 1, groups=3),
     )
     model = nn.Sequential(*layers, nn.Mish(), transposed(6, 5, 2, 2), nn.ReLU6(), plain(5, 4, 1, bias=False)).eval()
-    fast = on_standin(model, torch.randn(2, 3, *[4] * rank), autocast=dtype)
+    fast = on_standin(model, torch.randn(2, 3, *[4] * rank), autocast=dtype, cache_weights="frozen")
     for shape in [(2, 3, *[4] * rank), (1, 3, *[3] * rank)]:
         names = assert_right(fast, model, torch.randn(shape), dtype=dtype)
     assert chosen(fast) == {"triton_conv": 4}
@@ -127,7 +127,7 @@ def test_under_autocast_a_norm_writes_half_precision_only_for_a_convolution():
     model = with_statistics(
         Function(forward, first=conv(), norm=nn.GroupNorm(2, 8), second=conv(), last=nn.GroupNorm(2, 8))
     )
-    fast = on_standin(model, image(size=4), autocast=torch.float16)
+    fast = on_standin(model, image(size=4), autocast=torch.float16, cache_weights="frozen")
     assert_right(fast, model, image(size=4), dtype=torch.float16)
     result, names = call(fast, image(size=4), dtype=torch.float16)
     assert names[names.index("norm_apply") + 1] == "convolution" and result.dtype == torch.float32
@@ -259,8 +259,8 @@ def test_nan_survives_when_the_tf32_flag_picks_another_engine():
 
 @interpreted
 def test_nan_survives_when_an_unaligned_input_picks_another_engine():
-    with pinned_to_cudnn(lambda x: x.data_ptr() % 32) as is_fused:
-        assert [is_fused(offset) for offset in (0, 4, 8)] == [True, False, True]
+    with pinned_to_cudnn(lambda x: x.data_ptr() % 16) as is_fused:
+        assert [is_fused(offset) for offset in (0, 2, 4)] == [True, False, True]
 
 
 @interpreted
