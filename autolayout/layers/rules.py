@@ -134,6 +134,30 @@ def norms_a_frozen_input(node: fx.Node) -> bool:
     return x is not None and result is not None and result.requires_grad and not x.requires_grad
 
 
+PICKS_OTHER_PIXELS = Barrier(
+    "at some sizes, torch's nearest resizing picks other pixels in channels_last",
+    'Resize by a whole factor, or to a size with mode="nearest".',
+)
+
+
+def _may_pick_other_pixels(node: fx.Node) -> bool:
+    """Return whether, at some input size, torch's two CPU kernels for a nearest resize disagree (torch 2.14)."""
+    result, mode = tensor_meta(node), argument(node, 3, "mode", "nearest")
+    if mode not in ("nearest", "nearest-exact") or result is None or not devices.of(result.device).is_host:
+        return False
+    rounds_alike = mode == "nearest" and result.dtype != torch.float64
+    scale = argument(node, 2, "scale_factor")
+    if scale is None or (rounds_alike and argument(node, 5, "recompute_scale_factor")):
+        return not rounds_alike
+    factors = per_axis(scale, 1)
+    if not all(isinstance(factor, (int, float)) for factor in factors):
+        return True
+    if rounds_alike:  # one kernel ignores the factor if the result is exactly once or twice as long as the input
+        return any(1 < factor < 3 and 0 < factor % 1 < 0.5 for factor in factors)
+    # These factors leave no position on the border between two pixels, or else leave nothing to round.
+    return not all(factor in (1, 2, 4, 8, 16, 32) or (mode != "nearest" and factor % 1 == 0) for factor in factors)
+
+
 def barrier(node: fx.Node, training: bool) -> Barrier | None:
     """Return why a node needs the original layout, or None if it gives the same values whatever the strides."""
     name, node_info = kind(node), info(node)
@@ -153,6 +177,8 @@ def barrier(node: fx.Node, training: bool) -> Barrier | None:
         return MISSES_THE_IMAGE
     if name in CONVOLUTIONS and training and _crashes_in_backward(node):
         return CRASHES
+    if name == "interpolate" and _may_pick_other_pixels(node):
+        return PICKS_OTHER_PIXELS
     if name in NEW_AXES and training:
         # At batch 1 such a gradient fits both layouts, and norms and grouped convolutions misread it (torch 2.14).
         return Barrier("gradients that pass through a change of axes can be misread by channels_last kernels")

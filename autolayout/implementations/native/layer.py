@@ -21,7 +21,7 @@ from autolayout.implementations.patterns.fused import needs_cache
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.implementations.registry import register
 from autolayout.layers.implementation import FusionGroup, GraphView, Match, Pattern
-from autolayout.layers.rules import argument, kind
+from autolayout.layers.rules import PICKS_OTHER_PIXELS, argument, kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import INFERENCE, TRAINING
 from autolayout.weights.prepacked import PrepackedWeight
@@ -163,7 +163,9 @@ def take_activation(graph: GraphView, nodes: list[fx.Node]) -> Epilogue:
 def find_operator(planners: dict[str, Callable[..., Any]], graph: GraphView, node: fx.Node) -> Match | None:
     """Match a node that takes one image and no weights, if ``planners`` has a function of its name and signature."""
     planner, x = planners.get(kind(node)), node.args[0] if node.args else None
-    if graph.training or planner is None or x not in graph.images or node in graph.barriers or not tensor_meta(node):
+    if graph.training or planner is None or x not in graph.images or not tensor_meta(node):
+        return None
+    if graph.barriers.get(node) not in (None, PICKS_OTHER_PIXELS):  # moves.py declines the sizes at which it would
         return None
     if any(graph.is_fixed(value) or (value is not x and tensor_meta(value)) for value in node.all_input_nodes):
         return None

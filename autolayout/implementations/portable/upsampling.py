@@ -43,7 +43,7 @@ def _factors(graph: GraphView, node: fx.Node) -> tuple[int, ...] | None:
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:
-    factors = None if graph.training else _factors(graph, node)
+    factors = None if graph.training or node in graph.barriers else _factors(graph, node)
     convolution = graph.follow([node]) if factors else None
     match = None if convolution is None else conv_patterns.CONVOLUTION.find(graph, convolution)
     if factors is None or match is None or match.detail.input is not node or match.detail.residual is node:

@@ -17,6 +17,7 @@ from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
 
+_LONGEST_NEAREST = 1 << 21
 _LINEAR = {"linear": 1, "bilinear": 2, "trilinear": 3}  # the spatial axes that each mode is for
 
 
@@ -52,6 +53,8 @@ def _pad(
 
 def _nearest(size: int, count: int, centred: bool) -> np.ndarray:
     """Return the input for each output. It rounds in float32 as torch does, where 41 * (1 / 41) is less than 1."""
+    if count > _LONGEST_NEAREST:
+        raise Declined("float32 cannot tell its positions apart")
     if centred:
         if count % size:
             raise Declined("torch's own kernels disagree about how this rounds")

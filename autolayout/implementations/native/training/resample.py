@@ -150,6 +150,8 @@ def _find(graph: GraphView, node: fx.Node) -> Match | None:
     )
     if image is None or len(image.shape) < 4 or graph.is_fixed(argument(node, 0, "input")):
         return None
+    if node in graph.barriers:  # among them the resizes for which torch's 1-D operator picks other pixels
+        return None
     if (kind(node).endswith("2d") and len(image.shape) != 4) or (kind(node).endswith("3d") and len(image.shape) != 5):
         return None
     # Sizes may be computed on each call, but not from tensors' values or from the model's attributes.

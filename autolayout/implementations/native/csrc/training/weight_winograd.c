@@ -91,26 +91,18 @@ INLINE void transform_square(Square square, int side, i64 channels, float *to, i
   if (c < channels) transform_vector(&square, side, 0, to, plane, c, (channels - c) & (LANES - 1));
 }
 
-// The size of a typical tap for each pair of channels, or NaN where a tap may not be finite.
-INLINE vec typical_tap(const float *sums, i64 plane) {
-  // Planes 2 and 4 along each axis are made of the same pixels as 1 and 3. The divisor is that of random data.
-  static const int read[4] = {0, 1, 3, 5};
-  vec rows[4] = {0};
-  UNROLL for (int i = 0; i < 4; i++) {
-    UNROLL for (int j = 0; j < 4; j++) rows[i] += absolute(load(sums + (read[i] * 6 + read[j]) * plane));
-  }
-  vec total = (rows[0] + rows[1]) + (rows[2] + rows[3]);
-  return total * (1.0f / 144) + total * 64.0f * 0.0f;
-}
-
 // Write the nine taps for one vector of input channels. The first plane of `sums` then holds the typical tap of each
 // channel that has a tiny one, NaN for one that is not finite, and otherwise zero. The same is added to `tiny`.
 INLINE void finish_vector(float *sums, i64 plane, float *to, i64 inputs, vec *tiny, i64 c, i64 count) {
-  vec half[6][3], line[6], done[3], typical = typical_tap(sums + c, plane), least = typical;
+  vec half[6][3], line[6], done[3], total = splat(0.0f);
   UNROLL for (int i = 0; i < 6; i++) {
-    UNROLL for (int j = 0; j < 6; j++) line[j] = load(sums + (i * 6 + j) * plane + c);
+    UNROLL for (int j = 0; j < 6; j++) line[j] = in_register(load(sums + (i * 6 + j) * plane + c));
+    // Planes 2 and 4 along each axis are made of the same pixels as 1 and 3.
+    if (i != 2 && i != 4) total += (absolute(line[0]) + absolute(line[1])) + (absolute(line[3]) + absolute(line[5]));
     transform_sums(line, half[i]);
   }
+  // The divisor is that of random data. The last term is NaN where a tap may have overflowed.
+  vec typical = total * (1.0f / 144) + total * 64.0f * 0.0f, least = typical;
   UNROLL for (int j = 0; j < 3; j++) {
     UNROLL for (int i = 0; i < 6; i++) line[i] = half[i][j];
     transform_sums(line, done);
