@@ -189,12 +189,12 @@ class PartialConvolution(nn.Module):
 
     def forward(self, mask):
         count = self.count(mask)
-        return torch.where(count == 0, 0, self.last(mask) / count)
+        return torch.where(count == 0, 0, self.last(mask) / count) + (count == 9 * 32)
 
 
 @pytest.mark.parametrize("name", ["winograd_conv", pytest.param("native_conv", marks=native)])
-def test_a_partial_convolution_finds_its_holes(name):
-    mask = torch.ones(2, 32, 16, 16)
+def test_a_partial_convolution_finds_its_holes_and_its_whole_windows(name):
+    mask = torch.ones(2, 32, 18, 17)
     fast, twin = optimized_pair(PartialConvolution().eval(), mask, pin={"count": name})
     mask[..., 3:10, 3:10] = 0
     assert_same(fast, twin, mask)

@@ -111,9 +111,10 @@ def _transform(weight: torch.Tensor) -> torch.Tensor:
 def transform(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
     """Return a weight's planes, and the size of its numbers for each input channel.
 
-    Returns None for a weight with zeros, because an output then reads less than its window.
+    Returns None for a weight with zeros, because an output then reads less than its window. Likewise for whole
+    numbers, whose results may be compared for equality.
     """
-    if weight.numel() - int(weight.count_nonzero()) > _CHANCE_ZEROS * weight.numel():
+    if weight.numel() - int(weight.count_nonzero()) > _CHANCE_ZEROS * weight.numel() or not weight[0].frac().any():
         return None
     return _transform(weight), weight.abs().sum(0).flatten(1).sum(1)
 

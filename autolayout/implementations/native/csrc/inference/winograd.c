@@ -240,6 +240,15 @@ static void convolve_directly(const Call *call, const Winograd *w, const Positio
   }
 }
 
+// Return whether the weights are whole numbers, judging by one vector of the middle tap. Such a convolution counts
+// things, and its results may be compared for equality, so all of them are computed directly.
+static int counts(const Winograd *w) {
+  i64 panel = panel_width(divide_up(w->outputs, LANES));
+  vec some = load(w->packed + 9 * w->kernel_depth / 2 * panel * w->inputs * LANES);
+  vec fraction = some - ((some + 0x1.8p23f) - 0x1.8p23f);
+  return sum_lanes(absolute(fraction)) == 0 && sum_lanes(absolute(some)) > 0;
+}
+
 INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, i64 task, i64 worker) {
   const i64 planes = (side + 2) * (side + 2);
   i64 across = divide_up(w->out.width, side), down = divide_up(w->out.height, side);
@@ -265,6 +274,7 @@ INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, 
     }
   }
 
+  const unsigned always = counts(w) ? (side == 2 ? 0x33 : 0xffff) : 0;
   Product p = {.rows = rows, .count = count, .taps = 1, .depth = depth, .out = out, .lanes = LANES};
   for (i64 unit = units * part / w->parts, stop = units * (part + 1) / w->parts; unit < stop; unit += w->chunk) {
     i64 begin = unit_start(unit, vectors), end = unit_start(smaller(unit + w->chunk, stop), vectors);
@@ -284,9 +294,10 @@ INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, 
     Position swamped[MOST_SWAMPED];
     for (i64 t = 0, found = 0; t < count; t++) {
       Position tile = tiles[t];
-      for (unsigned set = write_tile(side, call, w, tile, out[t], out_stride, begin, end); set; set &= set - 1) {
-        int bit = __builtin_ctz(set);
-        swamped[found++] = (Position){tile.image, tile.z, tile.y + bit / 4, tile.x + bit % 4};
+      unsigned set = always | write_tile(side, call, w, tile, out[t], out_stride, begin, end);
+      for (; set; set &= set - 1) {
+        Position pixel = {tile.image, tile.z, tile.y + __builtin_ctz(set) / 4, tile.x + __builtin_ctz(set) % 4};
+        if (pixel.y < w->out.height && pixel.x < w->out.width) swamped[found++] = pixel;
       }
       if (found && (found + side * side > MOST_SWAMPED || t == count - 1)) {
         convolve_directly(call, w, swamped, found, begin, end);
