@@ -5,6 +5,7 @@ These are lists of what is known to be safe. A call of anything else keeps its m
 
 from __future__ import annotations
 
+import abc
 import array
 import collections
 import contextvars
@@ -148,6 +149,8 @@ def _answer_or_error(function: Callable[[], Any]) -> Any:
 def flag_reader(function: Any) -> Callable[[], list[Any]] | None:
     """Return how to repeat a read of one of torch's process-wide or per-thread flags, or None if it is no such read."""
     name = function.__name__
+    if function is abc.get_cache_token:  # by which singledispatch notices ABC.register
+        return lambda: [function()]
     if is_method(function) or not is_torch_function(function) or not _FLAG.match(name):
         return None
     if name in GRAD_MODE or name in _PURE_TORCH:

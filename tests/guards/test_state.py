@@ -142,6 +142,11 @@ WATCHED = {
         "3 if isinstance(c, typing.Sequence) else 1",
         "collections.abc.Sequence.register(Box)",
     ),
+    "protocol": (
+        "import typing\n@typing.runtime_checkable\nclass P(typing.Protocol): level: int\nc = Box()",
+        "3 if isinstance(c, P) else 1",
+        "c.level = 0",
+    ),
     "pytree": (
         "from torch.utils import _pytree as trees; c = Box()",
         "len(trees.tree_leaves(c))",

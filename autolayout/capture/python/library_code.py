@@ -10,12 +10,13 @@ import logging
 import os
 from collections.abc import Container
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from autolayout import private
 from autolayout.capture.numbers import TracedNumber
+from autolayout.guards.object_info import is_special
 from autolayout.guards.purity import Query
 from autolayout.guards.sources import names
 
@@ -66,6 +67,7 @@ SIGNATURES = {inspect.signature.__code__} | {
     if isinstance(member, property) and member.fget is not None
 }
 _INSTANCE_TEST, _SUBCLASS_TEST = abc.ABCMeta.__instancecheck__.__code__, abc.ABCMeta.__subclasscheck__.__code__
+PROTOCOL_TEST = type(Protocol).__instancecheck__.__code__
 _PYTREE_TEST = private.pytree_node_type.__code__
 
 
@@ -86,6 +88,14 @@ def query_of(frame: FrameType) -> Query | None:
         kind = _class_of(value) if code is _INSTANCE_TEST else value
         return Query("issubclass", _is_subclass, (kind, base)) if isinstance(kind, type) else None
     return None
+
+
+def protocol_members(protocol: type) -> list[str]:
+    """Return the attributes that ``isinstance`` may look for on an object, to test it against a Protocol."""
+    declared = getattr(protocol, "__protocol_attrs__", None)  # from Python 3.12
+    if declared is None:
+        declared = [name for base in protocol.__mro__ for name in (*vars(base), *vars(base).get("__annotations__", ()))]
+    return [name for name in declared if not is_special(name) and not name.startswith("_abc_")]
 
 
 def _class_of(value: Any) -> type:

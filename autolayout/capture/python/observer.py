@@ -154,6 +154,9 @@ class Observer:
             self._note(Read(ENVIRONMENT, str(frame.f_locals["key"])), frame)
         elif code is library_code.LOG_LEVEL_TEST and type(level := frame.f_locals["level"]) is int:
             self._note(Read(LOG_LEVEL, str(level)), frame)
+        elif code is library_code.PROTOCOL_TEST:
+            for name in library_code.protocol_members(frame.f_locals["cls"]):
+                self._note(Read(ATTRIBUTE, name), frame)
         elif code in library_code.LOG_FUNCTIONS:
             return False
         elif home == private.MUTATION_GUARD_MODULE or (
