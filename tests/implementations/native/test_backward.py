@@ -1,6 +1,7 @@
 """What the backward pass saves, computes and leaves undefined, and what an interrupted step leaves behind."""
 
 import copy
+import gc
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten import shuffle
 from autolayout.implementations.native import library
+from autolayout.implementations.native.planner.executable import Executable
 from autolayout.implementations.portable import stem
 from tests.implementations.native.test_training_layers import Mixed
 from tests.implementations.native.training_support import needs_library
@@ -144,6 +146,21 @@ def test_a_call_in_inference_mode_leaves_nothing_that_breaks_a_gradient_penalty(
         return torch.autograd.grad(slope.square().sum(), model.mix.weight)
 
     assert_close(*map(penalty_gradient, pair), tolerance=1e-3)
+
+
+def test_the_plans_of_old_sizes_are_freed_without_the_garbage_collector():
+    fast = forced(nn.Sequential(nn.Conv1d(2, 4, 3, padding=1)), torch.randn(2, 2, 30))
+
+    def alive_after(lengths):
+        for length in lengths:
+            fast(torch.randn(2, 2, length)).sum().backward()
+        return sum(type(value) is Executable for value in gc.get_objects())
+
+    gc.disable()
+    try:
+        assert 0 < alive_after(range(30, 45)) == alive_after(range(45, 60))
+    finally:
+        gc.enable()
 
 
 def interrupted(function, nth):

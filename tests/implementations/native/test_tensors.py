@@ -81,6 +81,7 @@ def test_inputs_weights_and_gradients_with_the_negative_bit(training):
         assert_close(*(torch.autograd.grad(y, m.mix.weight, grad) for y, m in ((got, fast), (want, twin))), 1e-3)
 
 
+@pytest.mark.filterwarnings("ignore::autolayout.FallbackWarning")
 @torch.no_grad()
 def test_an_input_that_was_kept_from_inside_torch_func():
     model, x = nn.Sequential(conv(), nn.ReLU(), conv()).eval(), torch.randn(2, 8, 5, 5)

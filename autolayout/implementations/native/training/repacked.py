@@ -107,6 +107,18 @@ class _ScratchWeights(weights.ConvolutionWeights):
             _copy_to(self.bias, bias)
 
 
+def _plan(
+    geometry: Geometry, activation: abi.Struct, winograd: bool, layouts: tuple, has_bias: bool, threads: int, base: int
+) -> tuple:
+    """Return the weights and the executable, given the shape and strides of the weight and of each image."""
+    weight, *images = layouts
+    packed = _ScratchWeights(torch.empty_strided(*weight, device="meta"), has_bias, geometry, base)
+    builder = Builder()
+    x, residual = [*(builder.operand(Input(index, *layout)) for index, layout in enumerate(images)), None][:2]
+    result = convolve(builder, packed, x, residual, activation, winograd)  # type: ignore[arg-type]
+    return packed, Executable(builder, len(images), [result], threads)
+
+
 class Convolution:
     """``activation(convolution(x) + residual)`` for one geometry. Call it with gradients disabled.
 
@@ -119,17 +131,8 @@ class Convolution:
     """
 
     def __init__(self, geometry: Geometry, activation: abi.Struct = abi.NO_ACTIVATION, winograd: bool = True) -> None:
-        self.geometry, self.activation, self.winograd = geometry, activation, winograd
-        self._planned = functools.lru_cache(maxsize=8)(self._plan)
-
-    def _plan(self, layouts: tuple, has_bias: bool, threads: int, base: int) -> tuple:
-        """Return the weights and the executable, given the shape and strides of the weight and of each image."""
-        weight, *images = layouts
-        packed = _ScratchWeights(torch.empty_strided(*weight, device="meta"), has_bias, self.geometry, base)
-        builder = Builder()
-        x, residual = [*(builder.operand(Input(index, *layout)) for index, layout in enumerate(images)), None][:2]
-        result = convolve(builder, packed, x, residual, self.activation, self.winograd)  # type: ignore[arg-type]
-        return packed, Executable(builder, len(images), [result], threads)
+        # Not a method: that would make a cycle, and the tables of a forgotten size would wait for the collector.
+        self._planned = functools.lru_cache(maxsize=8)(functools.partial(_plan, geometry, activation, winograd))
 
     def __call__(self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None) -> torch.Tensor:
         images = (x,) if residual is None else (x, residual)

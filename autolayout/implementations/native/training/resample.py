@@ -28,7 +28,7 @@ _LONGEST = 1024  # axis: finding its matrix takes time that grows with the squar
 _RESIZES = {"nearest": "nearest", "nearest-exact": "nearest-exact", "bilinear": "linear", "trilinear": "linear"}
 
 
-class _Matrix(abi.Matrix):  # type: ignore[name-defined]
+class _Matrix(abi.Matrix):  # type: ignore[misc, valid-type]
     """A sparse matrix, which keeps alive the tensors that it points at."""
 
     def __init__(self, weights: torch.Tensor, used: torch.Tensor) -> None:
