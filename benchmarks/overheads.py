@@ -1,12 +1,15 @@
-"""What autolayout itself costs: guards on each call, and the time and memory of optimize. Linux only."""
+"""What autolayout itself costs: on each call, and in the time and memory of optimize. Linux only."""
 
 from __future__ import annotations
 
 import argparse
 import ctypes
+import functools
 import multiprocessing
 import re
 import statistics
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -16,6 +19,7 @@ from torchvision import models
 import autolayout
 from autolayout.rewrite.module import runners
 from benchmarks.harness import timed
+from benchmarks.models import super_resolution
 
 
 @torch.no_grad()
@@ -35,6 +39,34 @@ def guards() -> None:
     original, whole, cold, warm = (statistics.median(column) for column in zip(*rows, strict=True))
     for name, cost in (("cold", cold), ("warm", warm)):
         print(f"guards, {name}: {cost * 1e6:.0f} µs, {cost / original:.1%} of the original, {cost / whole:.1%} of ours")
+
+
+def _paired_ratio(first: Callable[[], object], second: Callable[[], object], seconds: float) -> float:
+    """Return the median ratio of two functions' times. Each runs once untimed, to take the processor's caches back."""
+    ratios, end = [], time.monotonic() + seconds
+    while len(ratios) < 5 or time.monotonic() < end:
+        first_s, second_s = [[timed(function) for _ in range(2)][1] for function in (first, second)]
+        ratios.append(first_s / second_s)
+    return statistics.median(ratios)
+
+
+@torch.no_grad()
+def weights() -> None:
+    """What following every write costs: the time of a default call over that of one with ``cache_weights="frozen"``."""
+    builders = (models.resnet50, models.mobilenet_v3_large, models.efficientnet_b0, models.squeezenet1_1)
+    ratios: dict[int, list[float]] = {1: [], 8: []}
+    for build in (*builders, super_resolution):
+        model, side = build().eval(), 96 if build is super_resolution else 224
+        for batch, found in ratios.items():
+            x = torch.randn(batch, 3, side, side)
+            calls = [
+                functools.partial(autolayout.optimize(model, x, strategy="channels_last", cache_weights=mode), x)
+                for mode in (True, "frozen")
+            ]
+            found.append(_paired_ratio(*calls, seconds=3))
+        print(f"{build.__name__}: {ratios[1][-1]:.3f} at batch 1, {ratios[8][-1]:.3f} at batch 8", flush=True)
+    small, large = map(statistics.geometric_mean, ratios.values())
+    print(f"mean: {small:.3f} at batch 1, {large:.3f} at batch 8")
 
 
 def scale() -> None:
@@ -78,5 +110,5 @@ def memory() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["guards", "scale", "memory"])
+    parser.add_argument("what", choices=["guards", "weights", "scale", "memory"])
     globals()[parser.parse_args().what]()

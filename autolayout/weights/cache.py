@@ -7,7 +7,6 @@ compares addresses and version counters instead, on any device.
 
 from __future__ import annotations
 
-import operator
 import threading
 from collections.abc import Callable
 from typing import Any, Final, Literal, TypeVar
@@ -28,7 +27,6 @@ _CALLS_TO_REPAY = 32  # a value that serves fewer calls may have cost more to de
 _TOLERATED_WASTE = 1  # so many of those in a row are accepted, as when a checkpoint is loaded after a first call
 _LONGEST_WAIT = 64  # calls without a change, after which weights that kept changing are cached again
 _SAMPLED_BYTES = 1024  # of each such weight, to tell whether it still changes. A miss costs only time
-_storage_size = operator.methodcaller("nbytes")
 
 
 class _Watch:
@@ -37,10 +35,15 @@ class _Watch:
     def __init__(self, readings: dict[PrepackedWeight, Reading]) -> None:
         plain = [reading for reading in readings.values() if len(reading.aliases) == len(reading.tensors)]
         self._tensors = [tensor for reading in plain for tensor in reading.tensors]
-        aliases = [alias for reading in plain for alias in reading.aliases]
-        self._addresses = list(map(private.address, aliases))
-        self._storages = [alias.untyped_storage() for alias in aliases]
-        self._sizes = list(map(_storage_size, self._storages))
+        self._aliases = [alias for reading in plain for alias in reading.aliases]  # no address is reused meanwhile
+        self._addresses = list(map(private.address, self._aliases))
+        # A storage that has shrunk may lie where it did before. That matters for those that a call reads.
+        self._storages = [
+            alias.untyped_storage()
+            for weight, reading in readings.items()
+            for alias in (reading.aliases if weight.origin is None else reading.hashed(reading.aliases))
+        ]
+        self._sizes = list(map(len, self._storages))
         self._counted: list[torch.Tensor] = []
         self._versions: list[int] = []
         pieces: list[memory.Piece] = []
@@ -60,7 +63,7 @@ class _Watch:
         """Return whether every value is up to date. Memory is read only once it is known to be where it was."""
         return (
             list(map(private.address, self._tensors)) == self._addresses
-            and list(map(_storage_size, self._storages)) == self._sizes
+            and list(map(len, self._storages)) == self._sizes
             and list(map(private.version_counter, self._counted)) == self._versions
             and self._has_same_bytes()
         )

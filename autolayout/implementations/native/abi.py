@@ -51,10 +51,12 @@ Pack = _struct(
 Hashing = _struct("Hashing", "pointer pieces", "i64 count", "pointer hashes")
 
 # csrc/inference
-ABSOLUTE, ARENA, FIRST_TENSOR = _enum("ABSOLUTE ARENA FIRST_TENSOR")
+ABSOLUTE, ARENA, LIVE_WEIGHTS, FIRST_TENSOR = _enum("ABSOLUTE ARENA LIVE_WEIGHTS FIRST_TENSOR")
 AVERAGE, MAXIMUM, LENGTH = _enum("AVERAGE MAXIMUM LENGTH")
 MOST_PIXELS = _constant("MOST_PIXELS", 192)
 MOST_CHUNK_TAPS = _constant("MOST_CHUNK_TAPS", 32)
+MOST_LIVE_PIXELS = _constant("MOST_LIVE_PIXELS", 256)
+MOST_LIVE_ROWS = _constant("MOST_LIVE_ROWS", 6144)
 MOST_DEPTHWISE_TAPS = _constant("MOST_DEPTHWISE_TAPS", 1024)
 DEPTHWISE_TILES = (10, 8, 7, 5)
 _constant("DEPTHWISE_TILES", sum(1 << tile for tile in DEPTHWISE_TILES))
@@ -71,6 +73,7 @@ Conv = _struct(
     "i64 taps first_tap end_tap groups depth outputs", "pointer weights bias zeros",
     "i64 narrow block parts chunk_taps chunk_depth", "Activation activation",
 )
+LiveWeights = _struct("LiveWeights", "pointer weight bias mean variance gain offset", "double eps")
 Winograd = _struct(
     "Winograd", "i64 side", "Extent in_ out padding", "i64 kernel_depth groups inputs outputs",
     "pointer weights packed bias zeros", "i64 block parts chunk", "Activation activation",

@@ -52,11 +52,11 @@ class NativeLayer:
         self.plan, self.prepacked = plan, prepacked
         # Not a method: a Region that held this object would make a cycle, and delay freeing the weights.
         self.through_torch = functools.partial(_through_torch, site, prepacked if ignores_layout else None)
-        self._inputs = len(site.inputs)
+        self._inputs, self._section = len(site.inputs), site.cache_section
 
     def step(self, operands: tuple[int, ...]) -> RegionStep:
         """Return it as a step that takes the values with these numbers."""
-        return RegionStep(operands, self.plan, self.through_torch, self.prepacked)
+        return RegionStep(operands, self.plan, self.through_torch, self.prepacked, self._section)
 
     @functools.cached_property
     def _alone(self) -> Region:

@@ -24,7 +24,7 @@ from autolayout.implementations.native.planner.values import (
 from autolayout.implementations.patterns.fused import result_shape
 
 # Tuned on a core with 32 KiB of first-level and 512 KiB of second-level cache. Sizes are in floats.
-_CHUNK = 256  # steps of a sum that are done at a time. Longer ones are no faster, and round more
+CHUNK = 256  # steps of a sum that are done at a time. Longer ones are no faster, and round more
 _SMALL_WEIGHTS = 16 << 10  # stay in the cache however few pixels share them
 _CACHED_WEIGHTS = 64 << 10  # more than these do not stay in the second-level cache from one image to the next
 _ENOUGH_USES = 64  # of each weight by one image, for fetching it to cost little beside the arithmetic
@@ -44,7 +44,7 @@ def _even_block(count: int, most: int, multiple: int, threads: int) -> int:
     return min(most, round_up(divide_up(count, blocks), multiple))
 
 
-def _parts(blocks: int, units: int, threads: int) -> int:
+def parts_for(blocks: int, units: int, threads: int) -> int:
     """Return into how many shares to cut the output channels, so that every thread has about the same work."""
     if blocks >= 4 * threads or blocks % threads == 0:
         return 1
@@ -61,10 +61,10 @@ def _direct_pieces(positions: int, taps: int, depth: int, outputs: int, groups: 
     if is_uneven or units < work.threads or outputs * groups * taps < positions:  # share out pixels, not weights
         most = min(most, divide_up(positions, 12 * work.threads) * 12)
     block = _even_block(positions, most, 12, work.threads)
-    parts = _parts(divide_up(positions, block), units, work.threads)
-    if depth > _CHUNK:
-        return block, parts, 1, round_up(divide_up(depth, divide_up(depth, _CHUNK)), 16)
-    chunks = divide_up(max(taps, 1), min(abi.MOST_CHUNK_TAPS, _CHUNK // depth))
+    parts = parts_for(divide_up(positions, block), units, work.threads)
+    if depth > CHUNK:
+        return block, parts, 1, round_up(divide_up(depth, divide_up(depth, CHUNK)), 16)
+    chunks = divide_up(max(taps, 1), min(abi.MOST_CHUNK_TAPS, CHUNK // depth))
     return block, parts, divide_up(max(taps, 1), chunks), depth
 
 
@@ -108,15 +108,15 @@ def _winograd_pieces(
     chunk = max(1, 64 // panel)
     width = min(vectors * lanes, (chunk + 1) * panel - lanes)
     scratch = planes * (block * (steps + width) + 2 * abi.GAP) + 16
-    return side, block, _parts(groups * divide_up(tiles, block), units, work.threads), chunk, scratch
+    return side, block, parts_for(groups * divide_up(tiles, block), units, work.threads), chunk, scratch
 
 
-def _live_taps(
-    phase: Phase, size: tuple[int, ...], extent: tuple[int, ...], stride: tuple[int, ...]
+def taps_inside(
+    by_axis: tuple[tuple[int, ...], ...], size: tuple[int, ...], extent: tuple[int, ...], stride: tuple[int, ...]
 ) -> tuple[int, int]:
     """Return the range of taps outside which every one reads only padding, as on a volume of depth 1."""
     first, last = 0, 0
-    for offsets, inputs, outputs, step in zip(phase.by_axis, size, extent, stride, strict=True):
+    for offsets, inputs, outputs, step in zip(by_axis, size, extent, stride, strict=True):
         live = [index for index, offset in enumerate(offsets) if offset < inputs and (outputs - 1) * step + offset >= 0]
         if not live:
             return 0, 0
@@ -152,7 +152,7 @@ def _add_phase(
         size = extent = (1, 1, pixels)
         first_tap, end_tap = 0, 1
     else:
-        first_tap, end_tap = _live_taps(phase, size, extent, stride)
+        first_tap, end_tap = taps_inside(phase.by_axis, size, extent, stride)
     may_tile = winograd and weights.suits_winograd
     common = {"in_": size, "out": extent, "groups": groups, "outputs": outputs, "activation": activation}
     common |= {"bias": weights.bias, "zeros": weights.zeros}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,12 @@ from torch import fx
 from autolayout.implementations.native import abi, layer, library
 from autolayout.implementations.native.ops import moves
 from autolayout.implementations.native.ops.convolution import convolve
+from autolayout.implementations.native.ops.live_convolution import (
+    LiveWeights,
+    convolve_live,
+    is_faster_live,
+    live_weights,
+)
 from autolayout.implementations.native.ops.weights import ConvolutionWeights, suits_depthwise
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.values import PlannedTensor
@@ -71,12 +78,18 @@ def _build_convolution(site: Site) -> layer.NativeLayer:
             else ()
         )
 
-    def plan(builder: Builder, weights: ConvolutionWeights, *inputs: Any) -> PlannedTensor:
+    def plan(builder: Builder, weights: ConvolutionWeights | LiveWeights, *inputs: Any) -> PlannedTensor:
         residual = builder.operand(inputs[-1]) if has_residual else None
         x = inputs[0] if resize is None else resize(builder, None, *inputs[: len(head.all_input_nodes)])
+        if isinstance(weights, LiveWeights):
+            return convolve_live(builder, weights, builder.operand(x), residual, activation)
         return convolve(builder, weights, builder.operand(x), residual, activation)
 
-    return layer.NativeLayer(site, plan, site.derived(derive, fused.constants), ignores_layout=True)
+    has_only_a_norm = [name for name, _ in fused.steps] in ([], ["batch_norm"])
+    live = functools.partial(live_weights, fused.geometry) if has_only_a_norm else None
+    channels, uses = output.shape[1], output.shape[0] * math.prod(output.shape[2:])
+    prefers_live = is_faster_live(fused.geometry, site.input.shape[1], channels, uses)
+    return layer.NativeLayer(site, plan, site.derived(derive, fused.constants, live, prefers_live), ignores_layout=True)
 
 
 def _find_linear(graph: GraphView, node: fx.Node) -> Match | None:
@@ -94,13 +107,21 @@ def _build_linear(site: Site) -> layer.NativeLayer:
     def derive(weight: torch.Tensor, bias: torch.Tensor | None) -> ConvolutionWeights:
         return ConvolutionWeights(weight.unsqueeze(2), bias, pointwise(1))
 
-    def plan(builder: Builder, weights: ConvolutionWeights, given: Any) -> PlannedTensor:
+    def plan(builder: Builder, weights: ConvolutionWeights | LiveWeights, given: Any) -> PlannedTensor:
         x = builder.operand(given, last=True)
         row = PlannedTensor(x.buffer, (x.shape[0], x.shape[-1], x.buffer.pixels))
-        out = convolve(builder, weights, row, activation=activation)
+        if isinstance(weights, LiveWeights):
+            out = convolve_live(builder, weights, row, activation=activation)
+        else:
+            out = convolve(builder, weights, row, activation=activation)
         return PlannedTensor(out.buffer, (*x.shape[:-1], weights.outputs), last=True)
 
-    return layer.NativeLayer(site, plan, site.derived(derive, constants), ignores_layout=True)
+    def live(weight: torch.Tensor, bias: torch.Tensor | None) -> LiveWeights | None:
+        return live_weights(pointwise(1), weight.unsqueeze(2), bias)
+
+    *rows, outputs = site.output.shape
+    prefers_live = is_faster_live(pointwise(1), site.input.shape[-1], outputs, math.prod(rows))
+    return layer.NativeLayer(site, plan, site.derived(derive, constants, live, prefers_live), ignores_layout=True)
 
 
 def add_entries() -> None:
@@ -109,7 +130,7 @@ def add_entries() -> None:
         "native_linear",
         Pattern("Linear + activation", _find_linear),
         _build_linear,
-        "A matrix product on packed weights with the activation fused, inside a native region.",
+        "A matrix product with the activation fused, inside a native region.",
         layouts=LAYOUTS,
     )
     layer.add(

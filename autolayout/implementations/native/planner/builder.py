@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -72,6 +73,7 @@ class Builder:
         self.batch: int | None = None
         self.scratch = 0  # floats for each thread
         self.kept: list[Any] = []  # the tables and vectors that calls point at
+        self.layer = 0  # among those that have weights, the position of the one that is being planned
         self._opened: dict[tuple[int, bool], PlannedTensor] = {}
 
     def table(self, numbers: Any) -> int:
@@ -83,6 +85,10 @@ class Builder:
     def constant(self, vector: torch.Tensor) -> Buffer:
         """Return a vector of weights as an operand that is the same for every pixel."""
         return Buffer(1, len(vector), (abi.ABSOLUTE, self.address(vector), 0, 0))
+
+    def live_record(self) -> Buffer:
+        """Return, as an operand, this layer's ``abi.LiveWeights`` in the table that each call is given."""
+        return Buffer(1, 1, (abi.LIVE_WEIGHTS, self.layer * ctypes.sizeof(abi.LiveWeights), 0, 0))
 
     def address(self, vector: torch.Tensor) -> int:
         """Return the address of a vector of weights, and keep it alive as long as the executable."""

@@ -110,8 +110,11 @@ class Executable:
             self._views.append((index_of[value.buffer], value.shape, value.strides()))
         return buffers
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
-        """Return the outputs, or None if a kernel that is right for finite numbers only met another."""
+    def __call__(self, inputs: Sequence[torch.Tensor], live_records: int = 0) -> list[torch.Tensor] | None:
+        """Return the outputs, or None if a kernel that is right for finite numbers only met another.
+
+        ``live_records`` is the address of the table that ``Builder.live_record`` refers to.
+        """
         made = [
             torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
             for shape, strides in self._allocations
@@ -122,7 +125,7 @@ class Executable:
             arena = None
         if arena is None or arena.numel() < self._floats:
             arena = tensors.empty(self._floats)
-        bases = array.array("Q", [0, arena.data_ptr()])  # abi.ABSOLUTE and abi.ARENA
+        bases = array.array("Q", [0, arena.data_ptr(), live_records])  # abi.ABSOLUTE, ARENA and LIVE_WEIGHTS
         bases.extend([tensors.address(tensor) or 0 for tensor in inputs] + [tensor.data_ptr() for tensor in made])
         not_finite = library.function("al_run", ctypes.c_int64)(self._code, bases.buffer_info()[0])
         if arena.numel() <= _KEPT_FLOATS:

@@ -6,6 +6,7 @@ layer runs through torch, and another executable starts after it.
 
 from __future__ import annotations
 
+import array
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,15 +16,18 @@ import torch
 
 from autolayout import private
 from autolayout.capture.program import map_values, values_in
+from autolayout.implementations.native import abi
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
 from autolayout.implementations.native.planner.values import Declined, Input, PlannedTensor
 from autolayout.implementations.native.tensors import is_plain
+from autolayout.weights.cache import Section
 from autolayout.weights.prepacked import PrepackedWeight
 
 LABEL = "autolayout::native_region"  # under which torch.profiler shows an executable
 _REMEMBERED = 64  # input sizes for each region; the oldest goes first
 _REMEMBERED_BYTES = 8 << 20  # of executables for the other sizes. Their tables grow with the length of each axis
+_NO_RECORD = bytes(abi.LiveWeights())
 _NUMBERS = (int, float, bool, torch.Size, type(None))
 
 
@@ -37,12 +41,30 @@ class RegionStep:
             raises Declined.
         run: Takes the real operands, and computes the result through torch.
         prepacked: Where its weights come from, if it has any.
+        section: The part of the weight cache that holds them.
     """
 
     operands: tuple[int, ...]
     plan: Callable[..., Any]
     run: Callable[..., Any]
     prepacked: PrepackedWeight | None = None
+    section: Section | None = None
+
+
+class _Weights:
+    """The weights of a region's steps at one moment. Executables hold only addresses, so calls keep it alive.
+
+    Attributes:
+        values: For each step that has weights, its PrepackedWeight's value.
+        serials: What the plans depend on, of each.
+        live_records: The address of a table with the ``record`` of each value that is live.
+    """
+
+    def __init__(self, prepacked: list[PrepackedWeight]) -> None:
+        self.values = [weight.value for weight in prepacked]
+        self.serials = [getattr(value, "serial", 0) for value in self.values]
+        self._table = array.array("Q", b"".join([getattr(value, "record", _NO_RECORD) for value in self.values]))
+        self.live_records = self._table.buffer_info()[0]
 
 
 class _Opaque:
@@ -62,10 +84,10 @@ class _Segment:
     results: list[Any]
     is_direct: bool  # the results are just the executable's outputs
 
-    def run(self, values: Sequence[Any]) -> list[Any] | None:
+    def run(self, values: Sequence[Any], weights: _Weights) -> list[Any] | None:
         """Return the values after it, or None if the executable met a number that is not finite."""
         tensors = [values[position] for position in self.tensor_positions]
-        outputs = [] if self.executable is None else self.executable(tensors)
+        outputs = [] if self.executable is None else self.executable(tensors, weights.live_records)
         if outputs is None or self.is_direct:
             return outputs
         made = iter(outputs)
@@ -102,17 +124,20 @@ class Region:
     def __init__(self, inputs: int, steps: Sequence[RegionStep], outputs: Sequence[int]) -> None:
         self._inputs, self._steps, self._outputs = inputs, steps, list(outputs)
         self._prepacked = [step.prepacked for step in steps if step.prepacked is not None]
+        self._section = next((step.section for step in steps if step.section is not None), None)
+        self._key = object()  # in the section's memo, which would make a cycle if it held the region itself
         self._last_use = {value: index for index, step in enumerate(steps) for value in step.operands}
         self._last_use.update(dict.fromkeys(outputs, len(steps)))
         self._live = functools.cache(functools.partial(_live_values, inputs, self._last_use, self._outputs, len(steps)))
-        self._plans: tuple[list[int], dict[tuple, _Segments]] = ([], {})
+        self._plans: tuple[list[Any], dict[tuple, _Segments]] = ([], {})
 
     def __call__(self, *values: Any) -> Sequence[Any]:
-        # Executables hold only the addresses of weights, so this list keeps them alive until the call ends.
-        weights = [prepacked.value for prepacked in self._prepacked]
-        serials = [getattr(own, "serial", 0) for own in weights]
+        memo = {} if self._section is None else self._section.memo
+        weights = memo.get(self._key)
+        if weights is None:
+            weights = memo[self._key] = _Weights(self._prepacked)
         position, careful, profiled = 0, False, private.is_profiling()
-        plans = self._plans_for(serials, (profiled, torch.get_num_threads(), *map(_describe, values)))
+        plans = self._plans_for(weights.serials, (profiled, torch.get_num_threads(), *map(_describe, values)))
         current: Sequence[Any] = values
         while position < len(self._steps):
             # Later segments are checked too, since torch may have given what they read other strides.
@@ -127,16 +152,16 @@ class Region:
                 continue
             if profiled:
                 with torch.profiler.record_function(LABEL):
-                    results = segment.run(current)
+                    results = segment.run(current, weights)
             else:
-                results = segment.run(current)
+                results = segment.run(current, weights)
             if results is None:
                 careful = True
             else:
                 position, current = segment.end, results
         return current
 
-    def _plans_for(self, serials: list[int], call: tuple) -> _Segments:
+    def _plans_for(self, serials: list[Any], call: tuple) -> _Segments:
         """Return the segments that were planned for such a call with these weights; an empty dict if none were."""
         planned_for, by_call = self._plans
         if serials != planned_for:
@@ -155,7 +180,7 @@ class Region:
         known[self._inputs + position] = step.run(*[known[value] for value in step.operands])
         return [known[value] for value in self._live(position + 1)]
 
-    def _plan(self, start: int, current: Sequence[Any], weights: list[Any], builder: Builder) -> _Segment | None:
+    def _plan(self, start: int, current: Sequence[Any], weights: _Weights, builder: Builder) -> _Segment | None:
         """Plan as many steps as the kernels take, from ``start`` on. Returns None if they decline the first."""
         known: dict[int, Any] = {}
         tensor_positions: list[int] = []
@@ -165,10 +190,13 @@ class Region:
                 tensor_positions.append(position)
             else:
                 known[number] = value if type(value) in _NUMBERS else _Opaque(position)
-        weights_of, end = dict(zip(self._prepacked, weights, strict=True)), start
+        positions, end = {weight: index for index, weight in enumerate(self._prepacked)}, start
         for step in self._steps[start:]:
             operands = [known[value] for value in step.operands]
-            own = None if step.prepacked is None else weights_of[step.prepacked]
+            own = None
+            if step.prepacked is not None:
+                builder.layer = positions[step.prepacked]
+                own = weights.values[builder.layer]
             if (step.prepacked is not None and not own) or any(type(operand) is _Opaque for operand in operands):
                 break
             try:

@@ -5,33 +5,14 @@
 // each phase of its stride, which writes every n-th pixel through `out_step`.
 // Contract: `block` <= MOST_PIXELS, `chunk_taps` <= MOST_CHUNK_TAPS, and `chunk_depth` == `depth` unless `chunk_taps`
 // is 1.
+#include "conv.h"
+
 #include "../common/product.h"
-#include "call.h"
 
 #define MOST_PIXELS 192
 #define MOST_CHUNK_TAPS 32
 
-typedef struct {
-  Extent in, out, stride;
-  Extent out_step;  // the pixels of the result from one output position to the next, along each axis
-  i64 out_origin;   // the pixel of the result that the first position writes
-  const Extent *offsets;
-  i64 taps, first_tap, end_tap;  // the taps outside this range only ever read padding
-  i64 groups, depth, outputs;    // each tap reads `depth` floats for each group, and each group has `outputs` channels
-  const float *weights, *bias;
-  const float *zeros;           // groups * depth of them
-  i64 narrow;                   // the weights are packed for narrow.c
-  i64 block, parts;             // a task takes `block` positions, and one of `parts` shares of the output channels
-  i64 chunk_taps, chunk_depth;  // how much of the sum is done at a time, so that its operands stay in the cache
-  Activation activation;
-} Conv;
-
-// Output positions that follow each other along one row.
-typedef struct {
-  i64 image, z, y, x, count;
-} Span;
-
-static i64 spans_of(const Conv *c, i64 position, i64 count, Span *spans) {
+i64 spans_of(const Conv *c, i64 position, i64 count, Span *spans) {
   i64 row = position / c->out.width, plane = row / c->out.height, found = 0;
   Span at = {plane / c->out.depth, plane % c->out.depth, row % c->out.height, position % c->out.width, 0};
   for (; count; count -= at.count, at.x = 0) {
@@ -46,7 +27,7 @@ static i64 spans_of(const Conv *c, i64 position, i64 count, Span *spans) {
   return found;
 }
 
-static void point_at_result(const Conv *c, View view, const Span *spans, i64 span_count, float **rows) {
+void point_at_result(const Conv *c, View view, const Span *spans, i64 span_count, float **rows) {
   i64 step = c->out_step.width * view.pixel_stride;
   for (const Span *span = spans; span < spans + span_count; span++) {
     i64 pixel = span->z * c->out_step.depth + span->y * c->out_step.height + span->x * c->out_step.width;
@@ -55,8 +36,7 @@ static void point_at_result(const Conv *c, View view, const Span *spans, i64 spa
   }
 }
 
-static void point_at_input(const Conv *c, View in, Extent offset, const Span *spans, i64 span_count,
-                           const float **rows) {
+void point_at_input(const Conv *c, View in, Extent offset, const Span *spans, i64 span_count, const float **rows) {
   const float *zeros = c->zeros;
   i64 stride = c->stride.width, width = c->in.width, step = stride * in.pixel_stride;
   for (const Span *span = spans; span < spans + span_count; rows += span->count, span++) {

@@ -12,7 +12,7 @@
 #endif
 EXPORT uint32_t al_source_checksum(void) { return SOURCE_CHECKSUM; }
 
-enum { ABSOLUTE, ARENA, FIRST_TENSOR };  // the bases. The call's other tensors follow its first
+enum { ABSOLUTE, ARENA, LIVE_WEIGHTS, FIRST_TENSOR };  // the bases. The call's other tensors follow its first
 
 typedef struct {
   i64 base, offset;                // an index into the bases, and bytes from there
@@ -112,4 +112,5 @@ EXPORT_SIZE(PackedCall);
 EXPORT_SIZE(Extent);
 EXPORT_VALUE(ABSOLUTE);
 EXPORT_VALUE(ARENA);
+EXPORT_VALUE(LIVE_WEIGHTS);
 EXPORT_VALUE(FIRST_TENSOR);

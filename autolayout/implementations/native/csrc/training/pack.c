@@ -3,6 +3,7 @@
 // Contract: that of pack.c, which takes over for other strides, and for fewer than LANES output channels.
 // There is at least one Pack. They are the phases of one weight, which is so read only once, and differ in their taps.
 #include "../common/product.h"
+#include "../common/transpose.h"
 #include "common.h"
 
 #define MOST_PACKED_TAPS 343
@@ -17,18 +18,6 @@ typedef struct {
 INLINE Destination place_in_panel(const Pack *p, i64 group, i64 panel, i64 width, i64 v) {
   return (Destination){p->packed + ((group * divide_up(p->outputs, LANES) + panel) * p->taps * p->inputs + v) * LANES,
                        width * LANES};
-}
-
-INLINE void transpose(vec rows[LANES]) {
-  UNROLL for (int round = 1; round < LANES; round *= 2) {
-    vec mixed[LANES];
-    UNROLL for (int i = 0; i < LANES / 2; i++) {
-      vec a = rows[i], b = rows[i + LANES / 2];
-      mixed[2 * i] = zip_low(a, b);
-      mixed[2 * i + 1] = zip_high(a, b);
-    }
-    UNROLL for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
-  }
 }
 
 // The source is [output][input][tap]. Transpose squares of it, for one unit of output channels.

@@ -1,0 +1,151 @@
+"""Plan a convolution that reads the model's own weights, so that no packed copy has to be kept or checked."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import numpy as np
+import torch
+
+from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native.ops.convolution import CHUNK, parts_for, taps_inside
+from autolayout.implementations.native.ops.weights import suits_depthwise
+from autolayout.implementations.native.planner.builder import Builder, KernelCall, WorkSize
+from autolayout.implementations.native.planner.values import (
+    Declined,
+    PlannedTensor,
+    divide_up,
+    in_3d,
+    new_tensor,
+    round_up,
+)
+from autolayout.implementations.patterns.fused import result_shape
+from autolayout.implementations.patterns.geometry import Geometry
+
+_SMALLEST_BLOCK = 12  # positions
+# A pointwise weight is not even transposed for so few positions, if it has enough input channels for each of them.
+_FEW_POSITIONS, _INPUTS_PER_POSITION = 16, 12
+_LONGEST_CHUNK = 2 * CHUNK
+_SHARED_WEIGHTS = 32 << 10  # floats. More are worth reading once for all images
+# With this many floats or more, and at most so many uses of each in a call, reading costs less than hashing.
+_LARGE_WEIGHTS, _POINTWISE_USES, _OTHER_USES = 16 << 10, 256, 32
+
+
+def is_faster_live(geometry: Geometry, inputs: int, outputs: int, uses: int) -> bool:
+    """Return whether reading a weight live is likely to beat reading a packed copy and hashing the weight too.
+
+    Args:
+        geometry: The convolution.
+        inputs: Its input channels, over all groups.
+        outputs: The same for its result.
+        uses: The pixels of its result, over the whole batch.
+    """
+    taps = math.prod(geometry.kernel)
+    is_large = taps * inputs // geometry.groups * outputs >= _LARGE_WEIGHTS
+    return is_large and uses <= (_POINTWISE_USES if taps == 1 else _OTHER_USES)
+
+
+class LiveWeights:
+    """A convolution's own weight, bias and BatchNorm, which it keeps alive. Make one with ``live_weights``.
+
+    Attributes:
+        inputs: Its input channels, over all groups.
+        outputs: Its output channels, over all groups.
+        taps_innermost: Whether the weight is contiguous, rather than in channels_last.
+        serial: All that a plan depends on. The addresses are not among that, since an update may move the weights.
+        record: The addresses, which each call passes to the kernel.
+    """
+
+    def __init__(self, geometry: Geometry, weight: torch.Tensor, vectors: tuple, eps: float) -> None:
+        self.geometry, self._tensors = geometry, (weight, *vectors)
+        self.outputs, self.inputs = weight.shape[0], weight.shape[1] * geometry.groups
+        self.taps_innermost = weight.is_contiguous()
+        self.serial = self.outputs, self.inputs, self.taps_innermost
+        self.record = bytes(abi.LiveWeights(*map(tensors.address, self._tensors), eps))
+
+
+def live_weights(
+    geometry: Geometry,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    mean: torch.Tensor | None = None,
+    variance: torch.Tensor | None = None,
+    gain: torch.Tensor | None = None,
+    offset: torch.Tensor | None = None,
+    eps: float = 0.0,
+) -> LiveWeights | None:
+    """Return the weights as csrc/inference/live_conv.c reads them, or None if it cannot."""
+    if geometry.transposed or math.prod(geometry.kernel) > min(_LONGEST_CHUNK, abi.MOST_LIVE_ROWS // _SMALLEST_BLOCK):
+        return None
+    if not tensors.is_plain(weight) or weight.shape[2:] != geometry.kernel or not weight.numel():
+        return None
+    outputs, vectors = weight.shape[0], (bias, mean, variance, gain, offset)
+    if outputs % geometry.groups or suits_depthwise(geometry, weight.shape[1] * geometry.groups, outputs):
+        return None
+    if not (weight.is_contiguous() or weight.movedim(1, -1).is_contiguous()):
+        return None
+    if (mean is None) != (variance is None) or type(eps) not in (int, float):
+        return None
+    if not all(tensors.is_vector(vector, outputs) for vector in vectors):
+        return None
+    return LiveWeights(geometry, weight, vectors, eps)
+
+
+def _block_and_parts(positions: int, taps: int, units: int, threads: int) -> tuple[int, int]:
+    """Return how to cut the work. Each block of positions packs the weights again, so there are as few as can be."""
+    most = min(abi.MOST_LIVE_PIXELS, abi.MOST_LIVE_ROWS // taps)
+    for_threads = min(divide_up(threads, units), divide_up(positions, 2 * _SMALLEST_BLOCK))
+    block = divide_up(positions, max(divide_up(positions, most), for_threads))
+    return block, parts_for(divide_up(positions, block), units, threads)
+
+
+def convolve_live(
+    builder: Builder,
+    weights: LiveWeights,
+    x: PlannedTensor,
+    residual: PlannedTensor | None = None,
+    activation: abi.Struct = abi.NO_ACTIVATION,
+) -> PlannedTensor:
+    """Add ``activation(norm(convolution(x)) + residual)`` to an executable, and return its result.
+
+    Raises:
+        Declined: If torch would refuse these shapes, the result is empty, or the residual broadcasts.
+    """
+    geometry = weights.geometry
+    shape = result_shape(geometry, weights.inputs, weights.outputs, x.shape)
+    if builder.careful or shape is None or (residual is not None and residual.shape != shape):
+        raise Declined("it is for finite weights, and shapes that fit")
+    out = new_tensor(shape[0], shape[1], shape[2:])
+    size, extent, stride = in_3d(x.extent), in_3d(out.extent), in_3d(geometry.stride)
+    pixels, taps, groups = math.prod(extent), math.prod(geometry.kernel), geometry.groups
+    if geometry.is_pointwise:  # one long row has less bookkeeping than many short ones
+        size = extent = (1, 1, pixels)
+    axes = zip(in_3d(geometry.kernel), in_3d(geometry.dilation), in_3d(geometry.padding, 0), strict=True)
+    by_axis = tuple(tuple(tap * gap - pad for tap in range(count)) for count, gap, pad in axes)
+    first_tap, end_tap = taps_inside(by_axis, size, extent, stride)
+
+    depth, outputs, lanes = weights.inputs // groups, weights.outputs // groups, library.lanes()
+    units = groups * max(1, round_up(outputs, lanes) // library.panel_channels())
+    chunk_taps = taps if weights.taps_innermost else 1
+    # Whole vectors of input channels are transposed fastest, where that does not make the chunk too long.
+    chunk_depth = min(depth, round_up(divide_up(CHUNK, chunk_taps), lanes), _LONGEST_CHUNK // chunk_taps)
+    builder.scratch = max(builder.scratch, chunk_taps * chunk_depth * (library.panel_channels() + lanes))
+    offsets = builder.table(list(itertools.product(*by_axis)))
+    few_positions = min(_FEW_POSITIONS, 1 + depth // _INPUTS_PER_POSITION)
+    zeros = builder.table(np.zeros(divide_up(weights.inputs, 2)))  # each is two floats
+
+    def arguments(work: WorkSize) -> tuple[str, abi.Struct]:
+        positions = work.images * pixels
+        block, parts = _block_and_parts(positions, taps, units, work.threads)
+        return "al_live_conv", abi.Conv(
+            in_=size, out=extent, stride=stride, out_step=(extent[1] * extent[2], extent[2], 1), offsets=offsets,
+            taps=taps, first_tap=first_tap, end_tap=end_tap, groups=groups, depth=depth, outputs=outputs, zeros=zeros,
+            narrow=geometry.is_pointwise and positions <= few_positions, block=block, parts=parts,
+            chunk_taps=chunk_taps, chunk_depth=chunk_depth, activation=activation,
+        )  # fmt: skip
+
+    buffers = out.buffer, x.buffer, None if residual is None else residual.buffer, builder.live_record()
+    is_large = taps * depth * weights.outputs > _SHARED_WEIGHTS
+    builder.calls.append(KernelCall(buffers, arguments, shared=is_large and 2 * pixels <= abi.MOST_LIVE_PIXELS))
+    return out
