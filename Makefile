@@ -15,7 +15,7 @@ export AUTOLAYOUT_CACHE := 0
 # The tests that depend on Python's bytecode and object model.
 PYTHON_TESTS := tests/capture tests/guards tests/core tests/copies
 # The tests that reach the implementations which stand in for the native kernels.
-NO_KERNEL_TESTS := tests/test_api.py tests/test_formats.py tests/weights tests/rewrite/test_module.py \
+NO_KERNEL_TESTS := tests/test_api.py tests/test_migration.py tests/weights tests/rewrite/test_optimized.py \
 	tests/implementations/test_inference.py tests/implementations/test_training.py
 CORE_TESTS := $(NO_KERNEL_TESTS) tests/test_devices.py tests/plan tests/measure tests/sandbox tests/verify \
 	tests/capture/test_hazards.py tests/profiling/test_live_cpu.py tests/profiling/test_live_cuda.py

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from autolayout import migration
+
 if TYPE_CHECKING:
     from autolayout.api import fallbacks, optimize, profile, report_of
     from autolayout.core.layout import apply_channels_last
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
     from autolayout.layers.implementation import Match, Pattern
     from autolayout.report import Report
     from autolayout.rewrite.coverage import coverage
-    from autolayout.rewrite.module import unwrap
+    from autolayout.rewrite.optimized import unwrap
     from autolayout.sandbox.calls import record
 
 __version__ = "0.2.0"
@@ -51,8 +53,15 @@ _HOMES = {
     "registered": "implementations",
     "report_of": "api",
     "unregister": "implementations",
-    "unwrap": "rewrite.module",
+    "unwrap": "rewrite.optimized",
 }
+
+migration.install()
+
+
+def _load(model: Any, stored: dict[str, Any]) -> Any:
+    """Make an unpickled model an optimized one again. This is the only name of autolayout's that a pickle holds."""
+    return importlib.import_module("autolayout.pipeline.models").load(model, stored)
 
 
 def __getattr__(name: str) -> Any:

@@ -10,19 +10,21 @@ import torch
 from torch import nn
 
 from autolayout.errors import InputError
-from autolayout.pipeline import run as pipeline
-from autolayout.pipeline.arguments import Arguments, CacheWeights
+from autolayout.pipeline import models
+from autolayout.pipeline.arguments import AUTO, Arguments, CacheWeights, PlanAfter
+from autolayout.pipeline.on_demand import OnDemandPlanner
 from autolayout.pipeline.replay import Saved
+from autolayout.pipeline.run import run_profile
 from autolayout.pipeline.selection import Selector, Selectors
 from autolayout.report import Report
-from autolayout.rewrite.module import Attachment, attachment_of
+from autolayout.rewrite.plan_table import PlanTable, table_of
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def optimize(
     model: M,
-    sample_input: Any,
+    sample_input: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     strategy: str = "measured",
     budget: float | None = None,
@@ -36,16 +38,19 @@ def optimize(
     pin: Mapping[Selector, str] | None = None,
     method: str | None = None,
     inplace: bool = False,
+    plan_after: PlanAfter = AUTO,
 ) -> M:
-    """Return a faster drop-in replacement for ``model``, over the same weights.
+    """Return a faster drop-in replacement for ``model``. The two have one state.
 
-    Given a sample, a model in eval mode is planned for inference, and one in train mode for a training step and for
-    inference. Given a recording, each kind of call in it is planned in the state that it was made in.
+    Each kind of call is planned once it has spent enough time in the model's own code. A sample plans its own kind at
+    once: inference for a model in eval mode, and a training step and inference for one in train mode. A recording does
+    so for each kind of call in it.
 
     Args:
-        model: The module to optimize. It is left as it is, unless ``inplace`` is true.
+        model: The module to optimize. Calling it still runs its own code, unless ``inplace`` is true.
         sample_input: What ``autolayout.record`` noted, or one call's arguments. A tuple is positional arguments, a dict
-            that fits the method's keywords is keywords, and anything else is the one argument.
+            that fits the method's keywords is keywords, and anything else is the one argument. Without it, nothing is
+            planned yet.
         kwargs: Further keyword arguments for the call.
         strategy: ``"measured"`` times the layers and races the result. ``"channels_last"`` converts wherever that is
             legal, with no timing, so it is deterministic. Both are verified.
@@ -64,6 +69,8 @@ def optimize(
         method: The name of the method to plan. The default is ``forward``, or every method in a recording.
         inplace: Whether to make ``model`` itself the optimized module, so that every reference to it gains. If
             anything fails, it is left untouched.
+        plan_after: The seconds that a kind of call may spend in the model's own code before it is planned, or None
+            for never. The default weighs that time against what planning would cost.
 
     Returns:
         An instance of the model's class that is also a ``torch.fx.GraphModule``. ``report_of`` tells what was done.
@@ -73,6 +80,7 @@ def optimize(
         RuntimeError: If the model changed while copies of it were being run.
 
     Example:
+        >>> fast = autolayout.optimize(model)
         >>> fast = autolayout.optimize(model.eval(), torch.randn(8, 3, 224, 224))
         >>> with autolayout.record(pipe.vae) as calls:
         ...     pipe("a prompt")
@@ -91,9 +99,10 @@ def optimize(
         report=report,
         method=method,
         inplace=inplace,
+        plan_after=plan_after,
         profiles=report is not None,
     )
-    return pipeline.run(model, sample_input, arguments)
+    return models.optimize(model, sample_input, arguments)
 
 
 def profile(
@@ -108,29 +117,31 @@ def profile(
     """Return a report of the transposes in one step of the model's own code.
 
     Nothing is rewritten, unlike by the command ``autolayout profile``. The arguments and the errors are those of
-    ``optimize``. Of a recording, the costliest call is profiled.
+    ``optimize``, but copies of the whole model run several times, with any effects of their code.
+    Of a recording, the costliest call is profiled.
     """
-    return pipeline.run_profile(model, sample_input, Arguments(kwargs, autocast=autocast, report=report, method=method))
+    arguments = Arguments(kwargs, autocast=autocast, report=report, method=method, repeats_effects=True)
+    return run_profile(model, sample_input, arguments)
 
 
-def _attachment(model: object) -> Attachment:
-    attachment = attachment_of(model) if isinstance(model, nn.Module) else None
-    if attachment is None:
+def _plans(model: object) -> PlanTable:
+    table = table_of(model)
+    if table is None:
         raise InputError(f"this {type(model).__name__} did not come from autolayout.optimize; pass what that returned")
-    return attachment
+    return table
 
 
 def report_of(model: nn.Module) -> Report:
-    """Return the report of the ``optimize`` call that made a model. Raises ValueError for any other object."""
-    report = _attachment(model).report
-    assert report is not None
-    return report
+    """Return the report of an optimized model's plans so far. Raises ValueError for any other object."""
+    table = _plans(model)
+    assert isinstance(table.planner, OnDemandPlanner)
+    return table.planner.report(table.model)
 
 
 def fallbacks(model: nn.Module) -> dict[str, int]:
-    """Return how many calls a guard has sent to an optimized model's own code, by reason.
+    """Return how many calls ran an optimized model's own code, by reason. Those that wait for a plan count too.
 
     Raises:
         ValueError: If the model did not come from ``optimize``.
     """
-    return dict(_attachment(model).log.counts)
+    return dict(_plans(model).log.counts)

@@ -300,3 +300,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
     return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+def is_any_capturing() -> bool:
+    """Return whether this thread is capturing a CUDA graph. Asking never starts CUDA."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -6,9 +6,10 @@ through the attribute names here, so that a torch that drops one fails there fir
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -101,6 +102,7 @@ def metadata_check(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
 
 _functorch_active = _find("_C._are_functorch_transforms_active")
 _dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_dispatch_mode_at = _find("_C._get_dispatch_stack_at")
 _function_modes = _find("_C._len_torch_function_stack")
 _function_mode_at = _find("_C._get_function_stack_at")
 _find("autograd.forward_ad._current_level")
@@ -112,13 +114,24 @@ def interception() -> str | None:
         return "a global module hook is registered"
     if _functorch_active() or forward_ad._current_level >= 0:
         return "a torch.func transform or forward-mode AD is active"
-    if _dispatch_modes():
-        return "a torch dispatch mode is active"
+    for index in range(_dispatch_modes()):
+        if not hasattr(_dispatch_mode_at(index), "changes_no_operator"):
+            return "a torch dispatch mode is active"
     for index in range(_function_modes()):
         # torch.set_default_device is a mode too, and a harmless one.
         if type(_function_mode_at(index)).__name__ != "DeviceContext":
             return "a torch function mode is active"
     return None
+
+
+@contextlib.contextmanager
+def without_function_mode(mode: Any) -> Iterator[None]:
+    """Take a torch function mode off this thread's stack for the length of the block, if it is the innermost."""
+    with contextlib.ExitStack() as stack:
+        if _function_modes() and _function_mode_at(_function_modes() - 1) is mode:
+            mode.__exit__(None, None, None)
+            stack.callback(mode.__enter__)
+        yield
 
 
 def exported_keywords() -> list[str]:
@@ -183,9 +196,31 @@ def will_backward_reach(node: Any) -> bool:
         return True
 
 
+_graph_task = _find("_C._current_graph_task_id")
+
+
+def in_backward() -> bool:
+    """Return whether this thread is running a backward pass."""
+    return _graph_task() != -1
+
+
 _top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 # The closure variables through which torch.utils.checkpoint's pack hooks hold their checkpoint.
 CHECKPOINT_IN_FORWARD, CHECKPOINT_IN_RECOMPUTATION = "frame", "target_frame_ref"
+
+
+_pop_hooks = _find("_C._autograd._pop_saved_tensors_default_hooks")
+_push_hooks = _find("_C._autograd._push_saved_tensors_default_hooks")
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Take this thread's saved-tensor hooks, a checkpoint's among them, off their stack for the length of the block."""
+    with contextlib.ExitStack() as stack:
+        while (hooks := _top_hooks(False)) is not None:
+            _pop_hooks()
+            stack.callback(_push_hooks, *hooks)
+        yield
 
 
 def pack_hook() -> Callable[..., Any] | None:

@@ -17,7 +17,7 @@ from torch import nn
 from torchvision import models
 
 import autolayout
-from autolayout.rewrite.module import runners
+from autolayout.sandbox.subject import plans_of
 from benchmarks.harness import timed
 from benchmarks.models import super_resolution
 
@@ -29,7 +29,7 @@ def guards() -> None:
     model = models.mobilenet_v3_large().eval()
     fast = autolayout.optimize(model, x, strategy="channels_last")
     fast(x)
-    runner = next(runners(fast))
+    runner = next(plans_of(fast).runners())
     graph, rows = runner.function, []
     for _ in range(200):
         runner.function = graph
@@ -74,7 +74,10 @@ def scale() -> None:
         layers = [m for _ in range(blocks) for m in (nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8), nn.Tanh())]
         model, x, found = nn.Sequential(*layers).eval(), torch.randn(1, 8, 4, 4), []
         seconds = timed(lambda: found.append(autolayout.optimize(model, x, strategy="channels_last")))  # noqa: B023
-        print(f"{len(next(runners(found[0])).variant.program.rows):,} nodes: optimized in {seconds:.1f} s", flush=True)
+        print(
+            f"{len(next(plans_of(found[0]).runners()).variant.program.rows):,} nodes: optimized in {seconds:.1f} s",
+            flush=True,
+        )
 
 
 def _megabytes(field: str) -> float:

@@ -9,6 +9,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import autolayout
 from autolayout.implementations.native import library
+from autolayout.pipeline.arguments import Arguments
+from autolayout.pipeline.on_demand import OnDemandPlanner
+from autolayout.rewrite.optimized import second_object
+from autolayout.rewrite.plan_table import InstalledPlan, PlanTable, table_of
 
 # What an ordinary float32 convolution gets in inference on the CPU, where nothing is timed.
 CONV = "packed_conv" if library.why_unavailable() else "native_conv"
@@ -60,7 +64,20 @@ class Between(nn.Module):
 
 
 def forced(model, sample, **options):
-    return autolayout.optimize(model, sample, strategy="channels_last", **options)
+    """Planned without timing, and for the sample alone unless plan_after= says otherwise."""
+    return autolayout.optimize(model, sample, **{"strategy": "channels_last", "plan_after": None, **options})
+
+
+def runners(fast):
+    return table_of(fast).runners()
+
+
+def with_variants(model, variants, warn=True):
+    """An optimized model that runs these variants and plans nothing, without the cost of planning."""
+    table = PlanTable(model, OnDemandPlanner(Arguments(plan_after=None)))
+    table.log.warn = warn
+    table.set_plans([InstalledPlan(tuple(variants))])
+    return second_object(table, {"forward", *(variant.program.method for variant in variants)})
 
 
 def plan_of(fast):

@@ -11,8 +11,20 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 import autolayout
 from autolayout.pipeline import stages
-from autolayout.rewrite.module import runners
-from tests.support import CONV, Between, Net, assert_close, assert_fast, assert_same, conv, forced, image, plan_of
+from autolayout.sandbox.subject import Workload
+from tests.support import (
+    CONV,
+    Between,
+    Net,
+    assert_close,
+    assert_fast,
+    assert_same,
+    conv,
+    forced,
+    image,
+    plan_of,
+    runners,
+)
 
 
 def everything(model, x):
@@ -32,16 +44,16 @@ def test_optimize_changes_nothing_and_prints_nothing(capfd):
 
 
 @pytest.mark.parametrize("call", range(1, 9))
-def test_ctrl_c_inside_the_model_changes_nothing(call):
-    class Interrupt(nn.Module):
-        calls = itertools.count(1)
+def test_ctrl_c_at_any_stage_changes_nothing(monkeypatch, call):
+    calls, sample = itertools.count(1), Workload.sample
 
-        def forward(self, x):
-            if float(x.detach().sum()) and next(self.calls) == call:
-                raise KeyboardInterrupt
-            return x
+    def interrupt(x):
+        if float(x.detach().sum()) and next(calls) == call:
+            raise KeyboardInterrupt
+        return x
 
-    model, x = Between(Interrupt()), image()
+    monkeypatch.setattr(Workload, "sample", lambda self: (interrupt(torch.ones(1)), sample(self))[1])
+    model, x = Between(interrupt), image()
     before = everything(model, x)
     with pytest.raises(KeyboardInterrupt):
         autolayout.optimize(model, x, budget=0, autocast=torch.bfloat16)

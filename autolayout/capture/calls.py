@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from autolayout.capture.numbers import TracedNumber, concrete
 from autolayout.capture.program import info
 from autolayout.capture.tracer import Pending, Tracer, is_plain
 from autolayout.core.arguments import CONSTANTS, Unsupported, flatten_call, positional_names
-from autolayout.core.modules import Replacement, own_forward
+from autolayout.core.modules import Replacement, original_of, own_method
 from autolayout.guards.sources import ATTRIBUTE, CALLS_ITSELF, FEATURE, Read
 
 # These take fused paths that a trace would switch off, or talk to other processes.
@@ -41,7 +42,7 @@ def _runs_whole(module: nn.Module) -> bool:
     return isinstance(module, _WHOLE) and type(module).forward.__module__.startswith("torch.")
 
 
-def _is_torchs_own(frame: Frame) -> bool:
+def is_torchs_own(frame: Frame) -> bool:
     """Return whether only torch's own modules ran in a call, so that its arguments fix the kind of its result."""
     if not _runs_whole(frame.module):
         return False
@@ -51,41 +52,72 @@ def _is_torchs_own(frame: Frame) -> bool:
 
 
 class _Spy(Replacement):
-    def __init__(self, module: nn.Module, follow: Callable[..., Any]) -> None:
-        self.own_forward, self.__wrapped__ = own_forward(module), module.forward
-        self.follow = functools.partial(follow, module, module.forward, positional_names(module.forward))
+    """Stands in for a module's ``forward`` or ``_call_impl``, and reports each call."""
+
+    def __init__(self, module: nn.Module, name: str, follow: Callable[..., Any]) -> None:
+        self.module, self.name, self.previous = module, name, vars(module).get(name)
+        self.own_forward, self.__wrapped__ = own_method(module, name), getattr(module, name)
+        self.follow = functools.partial(follow, module, self.__wrapped__, positional_names(self.__wrapped__))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.follow(args, kwargs)
 
+    def __reduce__(self) -> tuple:
+        return getattr, (self.module, self.name)
+
+    def remove(self) -> None:
+        """Put back what was there, unless other code has replaced the method since."""
+        state = vars(self.module)
+        if state.get(self.name) is self and self.previous is None:
+            del state[self.name]
+        elif state.get(self.name) is self:
+            state[self.name] = self.previous
+
 
 class CallFollower:
-    """Instruments a throwaway copy of the model."""
+    """Follows the calls that this thread makes of a model's modules, while ``installed``."""
 
     def __init__(self, tracer: Tracer, root: nn.Module, in_python: dict[type, GraphBreak]) -> None:
-        self.tracer, self.in_python = tracer, in_python
-        self.paths = {id(module): path for path, module in root.named_modules()}
+        self.tracer, self.root, self.in_python = tracer, root, in_python
+        self.paths = {id(original_of(module)): path for path, module in root.named_modules()}
         self.failed: Frame | None = None
         self._thread = threading.get_ident()
-        for module in root.modules():
-            vars(module)["forward"] = _Spy(module, self._forward)
-            if has_hooks(module) and module is not root:
-                vars(module)["_call_impl"] = functools.partial(self._hooked, module, module._call_impl)
 
-    def call(self, root: nn.Module, method: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Call an entry point of the model, as the outermost frame."""
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Stand in for each module's ``forward`` during the block."""
+        with contextlib.ExitStack() as stack:
+            for module in map(original_of, self.root.modules()):
+                hooked = [(private.CALL, self._hooked)] if has_hooks(module) else []
+                for name, follow in [("forward", self._forward), *hooked]:
+                    spy = _Spy(module, name, follow)
+                    stack.callback(spy.remove)
+                    vars(module)[name] = spy
+            self.tracer.mutations.reach(self.root, torch.Tensor)
+            yield
+
+    def is_following(self) -> bool:
+        """Return whether a module that is called now is part of the run."""
+        return not (self.tracer.pauses or self.tracer.finished) and threading.get_ident() == self._thread
+
+    def call_model(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Call the model with its hooks, which run outside its frame."""
+        return self.root(*args, **kwargs)
+
+    def call_method(
+        self, module: nn.Module, method: str, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        """Call a method of one of the modules, without its hooks, as an outermost frame."""
         with self.tracer.paused():
-            self.tracer.mutations.reach(root, torch.Tensor)
-        if method == "forward":
-            return root(*args, **kwargs)
-        with self.tracer.paused():
-            if has_hooks(root):  # they run if the method calls the model itself
-                vars(root)["_call_impl"] = functools.partial(self._hooked, root, root._call_impl)
-            function = getattr(root, method)
+            function = function.__wrapped__ if isinstance(function, _Spy) else function
             names = positional_names(function)
-        return self._follow(root, function, names, args, kwargs, self.in_python.get(type(root)), method)
+        if method == "forward":
+            return self._forward(module, function, names, args, kwargs)
+        return self._follow(module, function, names, args, kwargs, self.in_python.get(type(module)), method)
 
-    def _hooked(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _hooked(self, module: nn.Module, call: Callable[..., Any], names: tuple, args: tuple, kwargs: dict) -> Any:
+        if module is self.root and self.tracer.frame.parent is None:
+            return call(*args, **kwargs)
         graph_break = GraphBreak("has hooks", suggestion="Remove hooks that are not needed.")
         return self._follow(module, call, (), args, kwargs, graph_break)
 
@@ -100,7 +132,7 @@ class CallFollower:
     def _follow(self, module: nn.Module, call: Callable[..., Any], names: tuple, args: tuple, kwargs: dict,
                 graph_break: GraphBreak | None, method: str = "forward") -> Any:  # fmt: skip
         tracer = self.tracer
-        if tracer.pauses or tracer.finished or threading.get_ident() != self._thread:
+        if not self.is_following():
             return call(*args, **kwargs)
         caller = tracer.frame
         with tracer.paused():
@@ -111,9 +143,9 @@ class CallFollower:
             if frame.ambient != caller.ambient:
                 tracer.block_for_mode()
             pending = self._prepare_whole_call(args, kwargs)
-            if graph_break is not None:
+            if tracer.traces_numbers and graph_break is not None:
                 args, kwargs = concrete((args, kwargs))
-            elif not caller.follows_sizes:
+            elif tracer.traces_numbers and not caller.follows_sizes:
                 args, kwargs = trace_numbers(tracer, (args, kwargs), caller.parent is None)
             leaves = self._enter(frame, names, args, kwargs)
         caller.children.append(frame)
@@ -161,8 +193,11 @@ class CallFollower:
         except Unsupported as kind:
             frame.unfit = f"takes {kind}"
             return []
-        frame.leaves = [self.tracer.argument(leaf, {}) for leaf in leaves]
+        self._bind_leaves(frame, leaves)
         return leaves
+
+    def _bind_leaves(self, frame: Frame, leaves: list[Any]) -> None:
+        frame.leaves = [self.tracer.argument(leaf, {}) for leaf in leaves]
 
     def _leave(self, frame: Frame, names: tuple, args: tuple, kwargs: dict, leaves: list[Any], result: Any) -> None:
         frame.step = frame.step[0], summarize(result)
@@ -196,7 +231,7 @@ class CallFollower:
             caller.absorb(frame)
             caller.convolutions += frame.convolutions
             return result
-        if _is_torchs_own(frame):
+        if is_torchs_own(frame):
             frame.graph_break = _RUNS_WHOLE  # whatever else its code met on the way
         # A graph cannot call the module that it belongs to, nor a forward without its hooks.
         callable_whole = (
@@ -216,7 +251,7 @@ class CallFollower:
     def _call_whole(self, frame: Frame, caller: Frame, pending: Pending, result: Any) -> Any:
         """Add a node that calls a module which stays in Python."""
         assert frame.graph_break is not None
-        torchs_own = _is_torchs_own(frame)
+        torchs_own = is_torchs_own(frame)
         checked = not torchs_own and frame.may_branch()
         if not torchs_own:
             caller.absorb(frame)

@@ -17,7 +17,7 @@ from autolayout.capture.tracer import Pending, Tracer, is_plain
 
 
 def call_function(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Apply a Function. Graphs call this, because a bound ``apply`` has no importable name. Pickles name it."""
+    """Apply a Function. Graphs call this, because a bound ``apply`` has no importable name."""
     return function.apply(*args, **kwargs)
 
 

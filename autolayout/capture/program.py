@@ -14,7 +14,7 @@ from torch import fx
 
 from autolayout import private
 from autolayout.core.layout import Order, order_of
-from autolayout.guards.state_guard import AssumedState, Assumptions
+from autolayout.guards.state_guard import AssumedState
 
 
 class GuardFailed(Exception):
@@ -23,14 +23,14 @@ class GuardFailed(Exception):
 
 @fx.node.has_side_effect  # or dead-code elimination would remove every guard
 def expect(value: object, expected: object, where: str) -> None:
-    """Raise GuardFailed unless a value in a graph is what it was in the sample's run. Pickles name this function."""
+    """Raise GuardFailed unless a value in a graph is what it was in the sample's run."""
     if value != expected:
         found = f"{value!r} where the sample gave {expected!r}"
         raise GuardFailed(f"a shape or number takes another branch than the sample did ({where}: {found})")
 
 
 def outline(value: object) -> str:
-    """Return what a graph takes for granted about an untraced call's result. Pickles name this function."""
+    """Return what a graph takes for granted about an untraced call's result."""
     if isinstance(value, torch.Tensor):
         extras = "" if value.layout == torch.strided and not vars(value) else " that is sparse or has attributes"
         return f"{value.dim()}-D {str(value.dtype).removeprefix('torch.')} {type(value).__name__}{extras}"
@@ -120,7 +120,7 @@ class Conditions:
     grad_sensitive: bool  # the code asked about, or switched, the grad mode
     autocast: torch.dtype | None
     device_type: str
-    assumptions: AssumedState | Assumptions
+    assumptions: AssumedState
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,9 +141,6 @@ class Program:
             node = nodes[row.name] = graph.create_node(row.op, target, args, kwargs, row.name)
             node.meta["info"] = row.info
         return graph
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "graph"}
 
 
 def info(node: fx.Node) -> NodeInfo:

@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import inspect
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from autolayout.capture.calls import CallFollower, has_hooks
+from autolayout.capture.calls import CallFollower
 from autolayout.capture.extract import NotSelfContained, extract
 from autolayout.capture.frames import Frame, GraphBreak, calls_untraced, forget_sources, source_of
 from autolayout.capture.meta_run import nodes_to_run_on_meta, run_on_meta
 from autolayout.capture.operators import CONVOLUTIONS, op_name
 from autolayout.capture.program import Conditions, GuardFailed, Program, SourceLine
-from autolayout.capture.python.bytecode import why_unsupported
 from autolayout.capture.python.observer import Observer
 from autolayout.capture.python.state import Unguardable, assumed_state
 from autolayout.capture.tracer import Tracer
+from autolayout.copies.isolated import isolated
 from autolayout.core.arguments import tensors_in
-from autolayout.core.monai import without_metadata
 from autolayout.errors import brief, is_our_bug, swallowed
 
 logger = logging.getLogger(__name__)
 _RETRIES = 12
+
+Sample = tuple[tuple, dict[str, Any]]  # positional and keyword arguments
 
 
 @dataclass(frozen=True)
@@ -74,45 +76,146 @@ class Capture:
     convolutions_in_graph: int = 0
     failure: str | None = None  # why the run did not finish, in which case the counts are unknown
 
+    def with_traced(self, traced: Capture) -> Capture:
+        """Return what watching a call showed, together with what tracing its repeatable module calls gave."""
+        known = {entry.module for entry in self.untraced}
+        untraced = self.untraced + [entry for entry in traced.untraced if entry.module not in known]
+        convolutions = self.convolutions + traced.convolutions
+        failure = self.failure or traced.failure
+        return Capture(traced.units, untraced, self.steps, convolutions, traced.convolutions_in_graph, failure)
+
 
 def _first_line(module: nn.Module, method: str = "forward") -> SourceLine | None:
     function = getattr(type(module), method, None)
     return source_of(getattr(function and inspect.unwrap(function), "__code__", None))
 
 
-class _Recording:
-    def __init__(self, model: nn.Module, device: torch.device, in_python: dict[type, GraphBreak]) -> None:
-        self.model, self.device = model, device
-        self.tracer = Tracer(model, device)
-        self.outermost = self.tracer.frame
-        self.follower = CallFollower(self.tracer, model, in_python)
-        self.observer = Observer(self.tracer)
-        self.aliases: dict[int, list[str]] = defaultdict(list)
-        for path, module in model.named_modules(remove_duplicate=False):
-            self.aliases[id(module)].append(path)
+@dataclass(frozen=True)
+class ModuleCall:
+    """One call of a module of the model, without its arguments.
+
+    Attributes:
+        path: The module's path from the model's root.
+        grad, autocast: The state that it was made in.
+        writes_input: Whether it writes to an argument.
+        count: How many calls with such arguments it stands for.
+    """
+
+    path: str
+    method: str
+    grad: bool
+    autocast: torch.dtype | None
+    writes_input: bool = False
+    count: int = 1
+
+    @contextlib.contextmanager
+    def ambient(self, device: torch.device) -> Iterator[None]:
+        """Set the call's grad and autocast state."""
+        autocast = torch.autocast(device.type, self.autocast, self.autocast is not None, cache_enabled=False)
+        with torch.set_grad_enabled(self.grad), autocast:
+            yield
+
+    def passed(self, sample: Sample) -> Sample:
+        """Return what to pass for some arguments. Autograd refuses a write to a leaf, so those get a clone."""
+        if not (self.grad and self.writes_input):
+            return sample
+        return isolated(sample, {id(t): t.clone() if t.requires_grad else t for t in tensors_in(sample)})
+
+
+class ObservedRun:
+    """Runs a model's code under a tracer and the observer, and judges the module calls that it made."""
+
+    def __init__(self, model: nn.Module, tracer: Tracer, follower: CallFollower) -> None:
+        self.model, self.tracer, self.follower = model, tracer, follower
+        self.device, self.outermost = tracer.device, tracer.frame
+        self.observer = Observer(tracer)
         self.capture = Capture()
-        self.seen: set[object] = set()
-        self.stored = False
         self.culprits: dict[Frame, object] = {}
 
-    def run(self, method: str, args: tuple, kwargs: dict[str, Any]) -> None:
+    @contextlib.contextmanager
+    def instrumented(self) -> Iterator[None]:
+        """Follow the model's module calls during the block, in which ``observe`` may be used."""
         collecting = gc.isenabled()
         try:
             gc.disable()  # or the finalizers of unrelated objects would be traced as part of the model
-            with self.tracer, self.observer.watching():
-                self.follower.call(self.model, method, args, kwargs)
-            self.tracer.finished = True
-            self.tracer.mutations.check(everything=True)
-            self.stored = self._has_survivors(tensors_in((args, kwargs)))
+            with self.follower.installed():
+                yield
         finally:
             self.tracer.finished = True
             if collecting:
                 gc.enable()
 
+    def observe(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function under the tracer and the observer."""
+        self.tracer.pauses += 1
+        try:
+            with self.tracer, self.observer.watching():
+                try:
+                    self.tracer.pauses -= 1
+                    return function(*args)
+                finally:
+                    self.tracer.pauses += 1
+        finally:
+            self.tracer.pauses -= 1
+
+    def conditions(self, frame: Frame) -> Conditions:
+        assumptions = assumed_state(frame, self.tracer.mutations)
+        grad, autocast, _ = frame.ambient
+        return Conditions(frame.arguments or (), grad, frame.grad_sensitive, autocast, self.device.type, assumptions)
+
+    def check_state(self, frame: Frame) -> Conditions | None:
+        """Return the call's conditions, or None, with the reason left on the frame."""
+        try:
+            return self.conditions(frame)
+        except Unguardable as problem:
+            frame.graph_break, self.culprits[frame] = problem.graph_break, problem.culprit
+            return None
+
+    def note_untraced(self, frame: Frame, position: int) -> None:
+        graph_break = frame.graph_break or GraphBreak(frame.unfit or "")
+        culprit = self.culprits.get(frame)
+        for child in frame.children:
+            same = culprit is not None and self.culprits.get(child) == culprit
+            if same and child.graph_break is not None and not child.graph_break.reason.startswith("reads"):
+                graph_break = frame.graph_break = calls_untraced(child)
+        source = graph_break.source or _first_line(frame.module, frame.method)
+        entry = Untraced(frame.path, type(frame.module).__name__, source, graph_break.reason, graph_break.suggestion)
+        logger.info("%r stays in Python: it %s (%s)", frame.path, graph_break.reason, source)
+        others = [known for known in self.capture.untraced[position:] if known.module != entry.module]
+        if all(known.module != entry.module for known in self.capture.untraced[:position]):
+            self.capture.untraced[position:] = [entry, *others]
+
+
+class _Recording(ObservedRun):
+    def __init__(
+        self, model: nn.Module, device: torch.device, in_python: dict[type, GraphBreak], draws: Callable[[], object]
+    ) -> None:
+        tracer = Tracer(model, device, draws)
+        super().__init__(model, tracer, CallFollower(tracer, model, in_python))
+        self.aliases: dict[int, list[str]] = defaultdict(list)
+        for path, module in model.named_modules(remove_duplicate=False):
+            self.aliases[id(module)].append(path)
+        self.seen: set[object] = set()
+        self.stored = False
+        self.counts: list[int] = []  # how many calls each outermost frame stands for
+
+    def run(self, calls: Sequence[tuple[ModuleCall, Sample]]) -> None:
+        with self.instrumented():
+            for call, sample in calls:
+                module, (args, kwargs) = self.model.get_submodule(call.path), call.passed(isolated(sample))
+                function = getattr(module, call.method)
+                self.counts.append(call.count)
+                with call.ambient(self.device):
+                    self.observe(self.follower.call_method, module, call.method, function, args, kwargs)
+                # A buffer's autograd history keeps tensors alive too.
+                if len(calls) == 1 and not call.grad:
+                    self.stored = self._has_survivors(tensors_in((args, kwargs)))
+        if self.observer.error is not None:
+            raise self.observer.error
+        self.tracer.mutations.check(everything=True)
+
     def _has_survivors(self, arguments: list[torch.Tensor]) -> bool:
         """Return whether a tensor that the run made has outlived its output, and so was stored somewhere."""
-        if torch.is_grad_enabled():  # a buffer's autograd history keeps tensors alive too
-            return False
         given = set(map(id, arguments))
 
         def survivors() -> bool:
@@ -121,11 +224,6 @@ class _Recording:
         if survivors():
             gc.collect(0)  # all that the run made is in the youngest generation
         return survivors()
-
-    def conditions(self, frame: Frame) -> Conditions:
-        assumptions = assumed_state(frame, self.tracer.mutations)
-        grad, autocast, _ = frame.ambient
-        return Conditions(frame.arguments or (), grad, frame.grad_sensitive, autocast, self.device.type, assumptions)
 
     def program(self, frame: Frame) -> tuple[Program, dict[str, str]] | None:
         """Return the call as a graph of its own, or None, with the reason left on the frame."""
@@ -176,70 +274,58 @@ class _Recording:
                 if not child.inlined:
                     self.collect(child)
 
-    def check_state(self, frame: Frame) -> Conditions | None:
-        """Return the call's conditions, or None, with the reason left on the frame."""
-        try:
-            return self.conditions(frame)
-        except Unguardable as problem:
-            frame.graph_break, self.culprits[frame] = problem.graph_break, problem.culprit
-            return None
-
-    def note_untraced(self, frame: Frame, position: int) -> None:
-        graph_break = frame.graph_break or GraphBreak(frame.unfit or "")
-        culprit = self.culprits.get(frame)
-        for child in frame.children:
-            same = culprit is not None and self.culprits.get(child) == culprit
-            if same and child.graph_break is not None and not child.graph_break.reason.startswith("reads"):
-                graph_break = frame.graph_break = calls_untraced(child)
-        source = graph_break.source or _first_line(frame.module, frame.method)
-        entry = Untraced(frame.path, type(frame.module).__name__, source, graph_break.reason, graph_break.suggestion)
-        logger.info("%r stays in Python: it %s (%s)", frame.path, graph_break.reason, source)
-        others = [known for known in self.capture.untraced[position:] if known.module != entry.module]
-        if all(known.module != entry.module for known in self.capture.untraced[:position]):
-            self.capture.untraced[position:] = [entry, *others]
+    def _collect_all(self) -> Capture:
+        capture = self.capture = Capture()
+        self.seen = set()
+        for frame, count in zip(self.outermost.children, self.counts, strict=True):
+            before = capture.convolutions_in_graph
+            self.collect(frame)
+            capture.convolutions_in_graph += (capture.convolutions_in_graph - before) * (count - 1)
+            capture.convolutions += count * sum(f.convolutions for f in frame.walk() if f is frame or not f.inlined)
+        return capture
 
     def finish(self) -> Capture:
-        frames = self.outermost.walk()
-        convolutions = sum(frame.convolutions for frame in frames if not frame.inlined)
-        steps = [Step(frame.path, *frame.step) for frame in frames[1:] if not frame.children]
-        self.capture = Capture(steps=steps, convolutions=convolutions)
-        for frame in self.outermost.children:
-            self.collect(frame)
-        if self.stored and not self.capture.untraced and not has_hooks(self.model):
-            # No call is known to have stored that tensor, so any call of the user's code may have.
-            self.seen = set()
-            for frame in frames[1:]:
-                if not all(library for _, _, library in frame.reads.values()):
-                    frame.block(GraphBreak("may store a tensor outside the call, by a route that cannot be watched"))
-            self.capture = Capture(steps=steps, convolutions=convolutions)
-            for frame in self.outermost.children:
-                self.collect(frame)
-        return self.capture
+        capture = self._collect_all()
+        if not self.stored or capture.untraced:
+            return capture
+        # No call is known to have stored that tensor, so any call of the user's code may have.
+        for frame in self.outermost.walk()[1:]:
+            if not all(library for _, _, library in frame.reads.values()):
+                frame.block(GraphBreak("may store a tensor outside the call, by a route that cannot be watched"))
+        return self._collect_all()
 
 
 def _inlined(frame: Frame) -> list[Frame]:
     return [found for child in frame.children if child.inlined for found in (child, *_inlined(child))]
 
 
+def failed(model: nn.Module, method: str, reason: str) -> Capture:
+    """Return the Capture of a model that could not be traced at all."""
+    untraced = Untraced("", type(model).__name__, _first_line(model, method), reason, "")
+    return Capture(untraced=[untraced], failure=f"the model {reason}")
+
+
 def record(
     make_copy: Callable[[], nn.Module],
-    make_sample: Callable[[], tuple[tuple, dict[str, Any]]],
+    calls: Sequence[tuple[ModuleCall, Sample]],
     device: torch.device,
     in_python: dict[type, GraphBreak],
-    method: str = "forward",
+    draws: Callable[[], object],
 ) -> Capture:
-    """Capture a throwaway copy of the model under the caller's grad and autocast state.
+    """Trace some calls of the modules of a throwaway copy of the model.
 
-    ``in_python`` names classes not to trace, and gains those that raise when given traced numbers. ``method`` is the
-    entry point to call. The outermost Program carries its name, and those of submodules stand for ``forward``.
+    Args:
+        make_copy: Returns a new copy.
+        calls: Calls that have no effect outside their tensors, each with its arguments, which are left unchanged.
+        device: Where the model is.
+        in_python: The classes not to trace. It gains those that raise when given traced numbers.
+        draws: Returns a value that changes whenever a torch function draws a random number.
     """
     forget_sources()
-    if (unsupported := why_unsupported()) is not None:
-        return _failed(make_copy(), method, f"was not traced, because {unsupported}")
     for _ in range(_RETRIES):
-        recording = _Recording(make_copy(), device, in_python)
+        recording = _Recording(make_copy(), device, in_python, draws)
         try:
-            recording.run(method, *without_metadata(make_sample()))
+            recording.run(calls)
             return recording.finish()
         except Exception as error:
             swallowed(logger, error, "tracing the model")
@@ -253,9 +339,4 @@ def record(
             if frame is None or frame.parent is None:
                 break
             in_python[type(frame.module)] = GraphBreak(reason)
-    return _failed(recording.model, method, reason)
-
-
-def _failed(model: nn.Module, method: str, reason: str) -> Capture:
-    untraced = Untraced("", type(model).__name__, _first_line(model, method), reason, "")
-    return Capture(untraced=[untraced], failure=f"the model {reason}")
+    return failed(recording.model, "forward" if calls[0][0].path else calls[0][0].method, reason)

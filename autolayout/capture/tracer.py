@@ -19,7 +19,7 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from autolayout import devices, private
+from autolayout import private
 from autolayout.capture import aten, operators
 from autolayout.capture.frames import Frame, GraphBreak, ambient_state, current_source
 from autolayout.capture.numbers import TracedNumber, concrete, traced
@@ -87,8 +87,12 @@ class _Pause:
 class Tracer(TorchFunctionMode):
     """Appends every torch call to one graph, and to the frame of the module call that made it."""
 
-    def __init__(self, root: nn.Module, device: torch.device) -> None:
+    traces_numbers = True
+
+    def __init__(self, root: nn.Module, device: torch.device, random_state: Callable[[], object] = tuple) -> None:
+        """``random_state`` returns a value that changes whenever a torch function draws a random number."""
         super().__init__()
+        self.random_state = random_state
         self.graph = fx.Graph()
         self.device = device
         self.frame = Frame(root, "", None, ambient_state(device.type), graph_break=GraphBreak("is outside the model"))
@@ -125,10 +129,6 @@ class Tracer(TorchFunctionMode):
         """Keep the running call in Python because it switched the grad or autocast mode, which a graph does not."""
         reason, suggestion = "switches the grad or autocast mode", "Move that block into a submodule."
         self.frame.block(GraphBreak(reason, current_source(), True, suggestion, followed=True))
-
-    def random_state(self) -> list[bytes]:
-        """Return the states of the generators that a torch function could draw from."""
-        return [state.numpy().tobytes() for state in devices.of(self.device).random_states()]
 
     def add(self, op: str, target: Any, args: tuple, kwargs: dict, meta: NodeInfo, name: str | None = None) -> fx.Node:
         """Append a node to the graph and to the running call."""

@@ -16,7 +16,7 @@ from autolayout import devices
 from autolayout.cli import models, samples, weights
 from autolayout.errors import InputError
 from autolayout.pipeline.arguments import Arguments
-from autolayout.pipeline.run import run
+from autolayout.pipeline.models import optimize as optimize_model
 from autolayout.report import Report
 from autolayout.report.wording import plural
 from autolayout.sandbox.inputs import check_method
@@ -55,9 +55,11 @@ def _optimize_on(device: devices.Device, args: argparse.Namespace) -> Report:
         tensorboard=args.tensorboard and os.path.expanduser(args.tensorboard),
         method=method,
         profiles=True,  # on a replay too: `check` needs the figures
+        repeats_effects=True,
+        plan_after=None,
     )
     try:
-        fast = run(model, sample, arguments)
+        fast = optimize_model(model, sample, arguments)
     except InputError as error:
         if guessed:
             raise InputError(f"{error} (The input shape {guessed} was a guess; set it with --input-shape.)") from error

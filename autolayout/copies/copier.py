@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from autolayout.core import objects
-from autolayout.core.modules import Replacement, plain_class
+from autolayout.core.modules import Replacement, original_of
 
 METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 PROXIES = (weakref.ProxyType, weakref.CallableProxyType)
@@ -33,10 +33,8 @@ def referent(reference: Any) -> Any:
 class Copier:
     """Copies what ``wants`` accepts, and points each copy's references at the other copies."""
 
-    independent = False  # whether modules get classes of their own, where torch edits those in place
-
     def __init__(self, root: Any) -> None:
-        self.root = root
+        self.root = root = original_of(root)
         self.modules = list(root.modules()) if isinstance(root, nn.Module) else []
         self.hook_tables = [vars(module)[name] for module in self.modules for name in HOOKS if name in vars(module)]
         self.owned = set(map(id, self.modules + self.hook_tables))  # what the copy is sure to hold
@@ -64,6 +62,7 @@ class Copier:
         """Return the copy of a value, which may not have been filled yet."""
         if type(value) in objects.ATOMS:
             return value
+        value = original_of(value)
         if id(value) not in self.memo:
             self.remember(value, value)  # stays, if it is reached again before its copy exists
             if self.wants(value):
@@ -81,7 +80,7 @@ class Copier:
         if issubclass(kind, Replacement):
             return self.copy(getattr(value, "__wrapped__", None))
         if issubclass(kind, nn.Module):
-            return self.filled(value, object.__new__(plain_class(value, self.independent)), self.fill_module)
+            return self.filled(value, object.__new__(kind), self.fill_module)
         if kind is types.FunctionType:
             return self._function(value)
         if kind in METHODS:

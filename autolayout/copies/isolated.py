@@ -15,7 +15,7 @@ import logging
 import queue
 import random
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,7 +25,6 @@ from torch import nn
 from autolayout import private
 from autolayout.copies import copy_on_write
 from autolayout.copies.copier import Copier
-from autolayout.copies.tables import SharedTable
 from autolayout.core import objects
 from autolayout.core.arguments import PLAIN_TENSORS
 from autolayout.core.modules import is_library
@@ -89,8 +88,6 @@ class _Isolator(Copier):
             return self.filled(value, self._tensor(value), self._fill_tensor)
         if issubclass(kind, torch.jit.ScriptModule):
             return _scripted(value)
-        if kind is SharedTable:
-            return {name: self.copy(tensor) for name, tensor in value.items()}
         if hasattr(kind, "__next__") and _is_served(value):
             return objects.Withheld(kind.__name__)
         return super().build(value)
@@ -158,13 +155,15 @@ class _Isolator(Copier):
         return twin
 
 
-def isolated(value: T) -> T:
+def isolated(value: T, replacements: Mapping[int, Any] | None = None) -> T:
     """Return a copy of a model or of a sample that can be run and written to without touching the original.
 
     Inside ``lending()``, the copies of a model share their large tensors until they are written to. The copy of an
-    optimized model is not optimized.
+    optimized model is not optimized. ``replacements`` gives, by an object's id, what is to stand in its place.
     """
-    return _Isolator(value).run()
+    copier = _Isolator(value)
+    copier.memo.update(replacements or {})
+    return copier.run()
 
 
 def clone_tensor(tensor: torch.Tensor) -> torch.Tensor:

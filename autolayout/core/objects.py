@@ -26,14 +26,13 @@ import torch
 from torch import nn
 
 from autolayout import private
-from autolayout.core.modules import ATTACHMENT, Replacement
+from autolayout.core.modules import Replacement
 
 T = TypeVar("T")
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice, type(...), object})
 CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict)
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "not set"})()  # an empty cell or slot, or an absent key
 
-_BOUND_TO_ORIGINAL = (private.REPLICATE, private.COMPILED_CALL)
 _TORCH_SERVICES = ("torch._", "torch.fx.", "torch.export.", "torch.utils._", "torch.utils.data.", "torch.distributed.")
 
 # Their objects connect the model to the rest of the program, or describe code. A copy would be cut off from it.
@@ -75,7 +74,7 @@ def own_state(module: nn.Module) -> dict[str, Any]:
                 value = value.own_forward
             if value is None:
                 continue
-        if key not in _BOUND_TO_ORIGINAL and not key.startswith(ATTACHMENT):
+        if key != private.COMPILED_CALL:  # which is bound to this very module
             state[key] = value
     return state
 

@@ -14,13 +14,13 @@ from torch import nn
 
 from autolayout import private
 from autolayout.core.layout import order_of
-from autolayout.core.modules import Replacement, added_class, base_class
+from autolayout.core.modules import Replacement, base_class
 from autolayout.core.objects import MISSING, is_python_class, slot_value, slots_of
 from autolayout.errors import swallowed
 from autolayout.guards import purity
 from autolayout.guards.fast_check import FastCheck
 from autolayout.guards.inspection_rules import RULES, STATELESS
-from autolayout.guards.object_info import ObjectInfo, class_name, is_special, namespace_of
+from autolayout.guards.object_info import ObjectInfo, class_name
 from autolayout.guards.sources import ASKS_TENSORS, CALLS_ITSELF, Reads
 
 logger = logging.getLogger(__name__)
@@ -137,11 +137,6 @@ class Inspector:
                 item = MISSING if item.own_forward is None else item.own_forward
             if item is not MISSING:
                 info.named[name] = item
-        if (added := added_class(module)) is not None:  # where ``type(fast).gain = 2`` lands
-            fast_check.table(namespace_of(added))
-            for name in sorted(vars(added).keys() & self.reads.names):
-                if not is_special(name) and vars(added)[name] is not vars(base_class(module)).get(name, MISSING):
-                    info.parts[f".__class__.{name}"] = vars(added)[name]
 
     def _tensor(self, tensor: torch.Tensor) -> ObjectInfo:
         if nn.parameter.is_lazy(tensor):

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from autolayout.core.modules import is_library
+from autolayout.core.modules import is_library, original_of
 from autolayout.guards.inspection import ORDER, Inspector
 from autolayout.guards.object_info import ObjectInfo, atom_text
 from autolayout.guards.sources import BY_KEY, COMPARES_IDENTITY, Reads
@@ -52,6 +52,7 @@ class Walk:
         text = atom_text(value)
         if text is not None:
             return text
+        value = original_of(value)
         if id(value) not in self.indices:
             self.indices[id(value)] = len(self.objects)
             self.objects.append(value)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,27 +12,12 @@ from torch import nn
 
 from autolayout.core.layout import order_of
 from autolayout.core.locks import REBUILDING
-from autolayout.guards import first_format
 from autolayout.guards.fast_check import FastCheck
 from autolayout.guards.inspection import Inspector
 from autolayout.guards.snapshot import Node, Walk, compare
 from autolayout.guards.sources import Reads
 
 logger = logging.getLogger(__name__)
-
-
-def versions() -> str:
-    """Return the versions that a description depends on, since it names the bytecode of Python's and torch's code."""
-    return f"Python {sys.version_info.major}.{sys.version_info.minor} and torch {torch.__version__.partition('+')[0]}"
-
-
-@dataclass(frozen=True)
-class Assumptions:
-    """The state that a graph assumes, as pickles of the first release hold it."""
-
-    names: frozenset[str]
-    global_names: tuple[tuple[str, tuple[str, ...]], ...]  # a Python module, and the globals read from it
-    description: first_format.Description
 
 
 @dataclass(frozen=True)
@@ -45,7 +29,6 @@ class AssumedState:
     outside: dict[str, Any]  # what the code can reach without the module: classes of arguments and results, and flags
     hidden: str  # the entry point's name, unless the user set a function of their own there
     names: frozenset[str]  # the attributes and globals that code outside Python and torch loaded
-    versions: str
 
 
 def walk_from(module: nn.Module, reads: Reads, outside: dict[str, Any], hidden: str) -> tuple[Walk, FastCheck]:
@@ -68,7 +51,7 @@ class StateGuard:
         restrided: None while every tensor has the dimension order that was assumed, and otherwise the orders.
     """
 
-    def __init__(self, module: nn.Module, assumptions: AssumedState | Assumptions) -> None:
+    def __init__(self, module: nn.Module, assumptions: AssumedState) -> None:
         self._module, self._assumptions = module, assumptions
         self._verdict: _Verdict | None = None
         self._identities: list[tuple] = []
@@ -86,15 +69,10 @@ class StateGuard:
         return verdict.problem
 
     def _review(self) -> _Verdict:
-        assumed, restrided = self._assumptions, False
-        if isinstance(assumed, Assumptions):
-            problem, fast_check, modules = first_format.review(self._module, assumed)
-        else:
-            walk, fast_check = walk_from(self._module, assumed.reads, assumed.outside, assumed.hidden)
-            problem, restrided = compare(assumed.nodes, walk.nodes, assumed.reads)
-            modules = [value for value in walk.objects if issubclass(type(value), nn.Module)]
-            if problem is not None and assumed.versions != versions():
-                problem = f"it was optimized under {assumed.versions}, and this is {versions()}"
+        assumed = self._assumptions
+        walk, fast_check = walk_from(self._module, assumed.reads, assumed.outside, assumed.hidden)
+        problem, restrided = compare(assumed.nodes, walk.nodes, assumed.reads)
+        modules = [value for value in walk.objects if issubclass(type(value), nn.Module)]
         fast_check.close()
         logger.debug("reviewed the state of a %s: %s", type(self._module).__name__, problem or "as assumed")
         self.needs_grad = any(tensor.requires_grad for tensor in fast_check.tensors)

@@ -11,9 +11,16 @@ from torch import nn
 from autolayout.api import optimize, report_of
 from autolayout.errors import InputError
 from autolayout.report import Report
-from autolayout.rewrite.module import transplant
 
-_REPLAYED_WITH = ("kwargs", "cache_weights", "autocast", "method")  # the options that a saved plan does not hold
+# The options that a saved plan does not hold
+_REPLAYED_WITH = (
+    "kwargs",
+    "cache_weights",
+    "autocast",
+    "method",
+    "inplace",
+    "plan_after",
+)
 
 
 def check_options(sample: object, options: Mapping[str, Any]) -> None:
@@ -30,7 +37,7 @@ def optimize_in_place(
 
     The leading rank measures, and the others replay its plan. ``broadcast`` returns the leader's argument.
     """
-    options = {name: value for name, value in options.items() if name != "inplace"}
+    options = {**options, "inplace": True}
     if leader:
         try:
             fast = optimize(module, sample, **options)
@@ -43,6 +50,5 @@ def optimize_in_place(
         if isinstance(plan, str):
             raise RuntimeError(f"autolayout failed on rank 0 with {plan}")
         kept = {name: options[name] for name in _REPLAYED_WITH if name in options}
-        fast = optimize(module, sample, plan=plan, **kept)
-    transplant(fast, module)
+        optimize(module, sample, plan=plan, **kept)
     return report_of(module)

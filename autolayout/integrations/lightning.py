@@ -16,7 +16,7 @@ from autolayout.core.layout import apply_channels_last
 from autolayout.errors import InputError
 from autolayout.integrations._shared import check_options, optimize_in_place
 from autolayout.report import Report
-from autolayout.rewrite.module import attachment_of
+from autolayout.rewrite.plan_table import table_of
 
 __all__ = ["AutoLayout"]
 
@@ -81,7 +81,7 @@ class AutoLayout(Callback):
         samples = {} if self.sample_input is None else self._samples(pl_module)
         for name, sample in samples.items():
             child = pl_module.get_submodule(name)
-            if not again and attachment_of(child) is not None:
+            if not again and table_of(child) is not None:
                 continue
             options = {"autocast": _AUTOCAST.get(str(trainer.precision)), **self.options}
             for key in ("report", "plan"):

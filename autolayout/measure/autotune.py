@@ -28,7 +28,7 @@ from autolayout.plan.decide import rule_out
 from autolayout.plan.records import AS_WRITTEN, TORCH, Candidate, Candidates, Value
 from autolayout.profiling import clock
 from autolayout.profiling.records import LabelCost
-from autolayout.sandbox.subject import Workload, expose_errors
+from autolayout.sandbox.subject import Workload, perturb_weights
 
 __all__ = ["Job", "Tuning", "autotune"]
 
@@ -74,7 +74,7 @@ def autotune(workload: Workload, jobs: Sequence[Job], budget_s: float | None, pr
         f"measuring {workload.mode}" if timed else "trying layers", sum(len(job.partition.layers) for job in jobs)
     )
     model = workload.copy()
-    expose_errors(model)
+    perturb_weights(model)
     with toolkit.compile_limit():
         graphs = [_Graph(job, model.get_submodule(job.partition.program.module)) for job in jobs]
         if timed:

@@ -29,7 +29,7 @@ from autolayout.measure.operands import RANGES, Operands
 from autolayout.plan.records import AS_WRITTEN, CHANNELS_LAST, ORIGINAL, Choice
 from autolayout.profiling import clock
 from autolayout.sandbox.compare import distance, errors_by_tensor, gradient_limit
-from autolayout.sandbox.process import seed
+from autolayout.sandbox.generators import own_draws, seed
 from autolayout.sandbox.subject import Workload
 from autolayout.weights.cache import WeightCache
 
@@ -189,6 +189,8 @@ class CandidateCheck:
         # The survey switches gradients off once for all tasks, so that entering a context is not timed.
         run = step if workload.training or workload.autocast is not None else bare_step
         overhead = empty_step if run is step else None
+        if any(info(node).random for node in self.layer.nodes):
+            run = own_draws()(run)
         if self._may_write(choice):
             return clock.Task(run, lambda: map_values(inputs, _writable), overhead)
         return clock.Task(run, lambda: inputs, overhead)

@@ -13,10 +13,9 @@ from autolayout import private
 from autolayout.capture.program import Program
 from autolayout.profiling import live, session
 from autolayout.profiling.records import Labeller, Profile
-from autolayout.rewrite.dispatch import dispatchers_of
 from autolayout.rewrite.variant import Runner, Variant
-from autolayout.sandbox.process import seed
-from autolayout.sandbox.subject import Sample, Workload, quietly_installed
+from autolayout.sandbox.generators import seed
+from autolayout.sandbox.subject import Sample, Workload, plans_of, quietly_installed
 
 MODULE = "module "  # the start of the label of a module that runs in Python
 
@@ -60,9 +59,8 @@ def observe(
 
         for path, call in calls.items():
             vars(fast.get_submodule(path))[private.CALL] = functools.partial(label, MODULE + path, call)
-        for module in fast.modules():
-            for dispatcher in dispatchers_of(module):
-                dispatcher.observe = run_labelled
+        for dispatcher in plans_of(fast).dispatchers.values():
+            dispatcher.observe = run_labelled
         seed(workload.device)
         workload.step(fast, sample)
 

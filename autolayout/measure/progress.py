@@ -21,13 +21,14 @@ def _is_watched() -> bool:
 class Progress:
     """Shows which stage ``optimize`` is in."""
 
-    def __init__(self) -> None:
+    def __init__(self, silent: bool = False) -> None:
+        self._silent = silent
         self._bar: tqdm | None = None
 
     def stage(self, name: str, total: int | None = None) -> None:
         """Start a stage. With a total, a bar counts the calls of ``advance``."""
         self.close()
-        if _is_watched():
+        if _is_watched() and not self._silent:
             bar_format = _COUNTED_STAGE if total else _STAGE
             self._bar = _Bar(desc=name, total=total, bar_format=bar_format, leave=False, file=sys.stderr)
 

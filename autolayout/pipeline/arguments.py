@@ -7,20 +7,22 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 import torch
+from torch import nn
 
 from autolayout.errors import InputError
 from autolayout.pipeline import selection
-from autolayout.pipeline.replay import Saved, SavedPlan, load_plan
+from autolayout.pipeline.replay import Saved, SavedPlan
 from autolayout.profiling.live import tensorboard_path
 from autolayout.report import check_writable
-from autolayout.sandbox.subject import Workload
 
 MEASURED = "measured"
+AUTO: Final = "auto"
 _STRATEGIES = (MEASURED, "channels_last")
 CacheWeights = bool | Literal["frozen"]
+PlanAfter = float | Literal["auto"] | None
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Arguments:
     Attributes:
         tensorboard: A folder for the profiler's traces of the original and the result.
         profiles: Whether the original and the result are profiled. Only a replay can do without.
+        repeats_effects: Whether code with effects may run many times, in order to profile the whole model.
 
     Raises:
         TypeError, InputError: For an argument that cannot be used.
@@ -48,13 +51,18 @@ class Arguments:
     tensorboard: str | None = None
     method: str | None = None
     inplace: bool = False
+    plan_after: PlanAfter = AUTO
     profiles: bool = True
+    repeats_effects: bool = False
 
     def __post_init__(self) -> None:
         if self.strategy not in _STRATEGIES:
             raise InputError(f"strategy must be {' or '.join(map(repr, _STRATEGIES))}, not {self.strategy!r}")
         if self.budget is not None and not (isinstance(self.budget, (int, float)) and 0 <= self.budget < math.inf):
             raise InputError(f"budget must be a number of seconds from 0, not {self.budget!r}")
+        is_seconds = type(self.plan_after) is not bool and isinstance(self.plan_after, (int, float))
+        if self.plan_after not in (AUTO, None) and not (is_seconds and self.plan_after >= 0):  # type: ignore[operator]
+            raise InputError(f"plan_after must be a number of seconds from 0, None or 'auto', not {self.plan_after!r}")
         if self.cache_weights not in (True, False, None, "frozen"):
             raise InputError(f"cache_weights must be True, False or 'frozen', not {self.cache_weights!r}")
         if self.autocast not in (None, torch.float16, torch.bfloat16):
@@ -67,6 +75,11 @@ class Arguments:
             raise InputError("plan= already decides every layer, so it cannot be combined with only=, exclude= or pin=")
         if self.report is not None:
             check_writable(self.report)
+
+    @property
+    def plans_later(self) -> bool:
+        """Whether calls are planned as they come."""
+        return self.plan_after is not None
 
 
 @dataclass(frozen=True)
@@ -82,6 +95,7 @@ class Settings:
         saved: The plan to replay, if any.
         profiles: Whether the original and the result are profiled.
         exports: Where to write the profiler's ``"before"`` and ``"after"`` traces, if anywhere.
+        on_demand: Whether this happens in the midst of a program, which must not notice.
     """
 
     strategy: str = "channels_last"
@@ -92,6 +106,7 @@ class Settings:
     saved: SavedPlan | None = None
     profiles: bool = True
     exports: Mapping[str, Path] = field(default_factory=dict)
+    on_demand: bool = False
 
     @property
     def timed(self) -> bool:
@@ -99,11 +114,9 @@ class Settings:
         return self.strategy == MEASURED
 
 
-def resolve(arguments: Arguments, workload: Workload) -> Settings:
-    """Return the settings for one model. Raises InputError for a selector or a saved plan that does not fit it."""
-    model, saved, exports = workload.model, None, {}
-    if arguments.plan is not None:
-        saved = load_plan(arguments.plan, workload)
+def resolve(arguments: Arguments, model: nn.Module, saved: SavedPlan | None = None) -> Settings:
+    """Return the settings for one model. Raises InputError for a selector that does not fit it."""
+    exports = {}
     if arguments.tensorboard:
         exports = {run: tensorboard_path(arguments.tensorboard, run) for run in ("before", "after")}
     return Settings(

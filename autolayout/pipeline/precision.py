@@ -10,7 +10,11 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
+import torch
+
 from autolayout import devices
+from autolayout.copies.isolated import isolated
+from autolayout.core.arguments import tensors_in
 from autolayout.errors import InputError
 from autolayout.measure.progress import Progress
 from autolayout.pipeline import stages
@@ -18,20 +22,34 @@ from autolayout.pipeline.arguments import Settings
 from autolayout.pipeline.records import Traced
 from autolayout.pipeline.repair import Check
 from autolayout.rewrite.variant import Variant
+from autolayout.sandbox.generators import is_only_thread
+from autolayout.sandbox.subject import Sample
 from autolayout.verify.check import Checker, Verdict
 
 logger = logging.getLogger(__name__)
 
 
+def _widened(sample: Sample, dtype: torch.dtype | None) -> Sample:
+    """Return some arguments with float32 in place of ``dtype``, which autocast gave them."""
+    narrow = [tensor for tensor in tensors_in(sample) if tensor.dtype == dtype]
+    return isolated(sample, {id(t): t.detach().float().requires_grad_(t.requires_grad) for t in narrow})
+
+
 def _in_float32(traced: Traced, settings: Settings, progress: Progress) -> Traced | None:
     """Return the call traced without autocast and TF32, or None if it then has other graphs or does not run."""
-    workload = dataclasses.replace(traced.workload, autocast=None)
+    watched, autocast = traced.request.watched, traced.workload.autocast
+    calls = [(dataclasses.replace(call, autocast=None), _widened(sample, autocast)) for call, sample in watched.calls]
+    request = dataclasses.replace(
+        traced.request,
+        workload=dataclasses.replace(traced.workload, autocast=None),
+        watched=dataclasses.replace(watched, calls=calls),
+    )
     try:
-        workload.try_once()
+        request.graph_calls.try_once()
     except InputError as error:
         logger.info("gradients are not checked in float32: %s", error)
         return None
-    exact = stages.trace(dataclasses.replace(traced.request, workload=workload), settings, progress, traced.in_python)
+    exact = stages.trace(request, settings, progress, traced.in_python)
     if [planned.program.module for planned in exact.programs] != [p.program.module for p in traced.programs]:
         logger.info("gradients are not checked in float32, because other modules have graphs there")
         return None
@@ -43,13 +61,13 @@ def check_for(traced: Traced, checker: Checker, settings: Settings, progress: Pr
     workload, device = traced.workload, devices.of(traced.workload.device)
     if not (traced.programs and workload.training and (workload.autocast is not None or device.uses_tf32())):
         return checker.check
+    if settings.on_demand and device.uses_tf32() and not is_only_thread():
+        return checker.check  # the flags are process-wide, and the program's other threads rely on them
     with device.without_tf32():
         exact = _in_float32(traced, settings, progress)
         if exact is None:
             return checker.check
-        exact_checker = Checker(
-            exact.workload, None, [planned.program.module for planned in exact.programs], one_pass=True
-        )
+        exact_checker = Checker(exact.request.graph_calls, one_pass=True)
     programs = {old.program: new.program for old, new in zip(traced.programs, exact.programs, strict=True)}
 
     def check(variants: Sequence[Variant]) -> Verdict:

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from autolayout.capture.frames import GraphBreak
 from autolayout.capture.program import Program
 from autolayout.capture.recording import Capture
+from autolayout.capture.watch import Watched
 from autolayout.layers.partition import Partition
 from autolayout.measure.autotune import Tuning
 from autolayout.plan.records import AS_WRITTEN, Choice, Choices, Decisions
 from autolayout.profiling.records import Profile
 from autolayout.rewrite.variant import Variant
-from autolayout.sandbox.subject import Sample, Workload
+from autolayout.sandbox.subject import Workload
 from autolayout.verify.check import Verdict
 from autolayout.verify.race import Race
 
@@ -27,17 +28,31 @@ class Request:
         workload: The call.
         kind: Equal for recorded calls that differ only in their sizes or numbers.
         count: How many recorded calls it stands for.
-        other_sizes: The arguments of those among them that have another size.
+        other_sizes: The ``graph_calls`` of those among them that have another size.
         implied: True for the inference of a model in train mode, which the user did not ask for by name.
         refusal: Why it cannot be planned, or None.
+        watched: What its one whole run showed.
+        repeats_whole: Whether the whole call is profiled and raced, rather than only its ``graph_calls``.
     """
 
     workload: Workload
     kind: Hashable = None
     count: int = 1
-    other_sizes: tuple[Sample, ...] = ()
+    other_sizes: tuple[Workload, ...] = ()
     implied: bool = False
     refusal: str | None = None
+    watched: Watched = field(default_factory=Watched)
+    repeats_whole: bool = False
+
+    @property
+    def graph_calls(self) -> Workload:
+        """The calls of the model's modules that have no effects. These are traced and verified."""
+        return self.workload.only(self.watched.calls)
+
+    @property
+    def timed(self) -> Workload:
+        """What is profiled and raced."""
+        return self.workload if self.repeats_whole else self.graph_calls
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +109,7 @@ class SavedCall:
     untraced: frozenset[str]
     autocast: str | None = None
     proven_here: bool = False
+    missing: tuple[str, ...] = ()  # the implementations that it names, and that are not registered
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +162,7 @@ class Verified:
     """The plans that may be used.
 
     Attributes:
-        surveyed: As before, without the candidates that verification ruled out.
+        tuned: As before, without the candidates that verification ruled out.
         first_plan: What the strategy chose, whether or not it passed.
         candidate_plans: The distinct plans that passed and that change something.
         failures: Why each other plan did not pass, by its name.
@@ -188,7 +204,7 @@ class ModeResult:
     """What became of one kind of call, in its mode.
 
     Attributes:
-        surveyed: Its graphs and their candidates.
+        tuned: Its graphs and their candidates.
         reason: Why the plan is used or not, for the report.
         plan: The best plan.
         applied: Whether that is used.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from autolayout import devices
 from autolayout.capture.frames import summarize
 from autolayout.core.modules import base_class
 from autolayout.errors import InputError
+from autolayout.guards.object_info import class_name
 from autolayout.implementations import registered
 from autolayout.pipeline.explain.environment import dtype_name, environment
 from autolayout.pipeline.matching import Misfit, carry_over, has_the_same_graphs
@@ -28,16 +29,16 @@ Saved = Report | dict[str, Any] | str | os.PathLike[str]
 _MUST_AGREE = ("device_name", "torch", "autolayout", "dtype")
 
 
-def architecture_id(model: nn.Module) -> str:
+def architecture_id(model: nn.Module, name_of: Callable[[type], str] = class_name) -> str:
     """Return a digest of a model's modules and weight shapes, without its values, mode, device or inputs."""
-    modules = [(path, base_class(module).__name__) for path, module in model.named_modules()]
+    modules = [(path, name_of(base_class(module))) for path, module in model.named_modules()]
     shapes = [(name, tuple(parameter.shape)) for name, parameter in model.named_parameters()]
     return hashlib.sha256(repr((modules, shapes)).encode()).hexdigest()[:16]
 
 
 def inputs_of(workload: Workload) -> list[str]:
     """Return a call's arguments as a report lists them."""
-    args, kwargs = workload.arguments
+    args, kwargs = workload.arguments[0][0] if workload.calls else workload.arguments
     return [text for value in (*args, *kwargs.values()) for text in summarize(value)]
 
 
@@ -89,11 +90,8 @@ class SavedPlan:
 
 
 def _layers(name: str, layers: Sequence[Mapping[str, Any]]) -> tuple[SavedLayer, ...]:
-    known = {TORCH, *(entry.name for entry in registered())}
     found = []
     for layer in layers:
-        if layer["implementation"] not in known:
-            raise InputError(f"{name} uses {layer['implementation']!r}; register that implementation first")
         if layer["layout"] not in LAYOUTS:
             raise InputError(f"{name} has the unknown layout {layer['layout']!r}")
         if not layer["ops"]:
@@ -105,7 +103,7 @@ def _layers(name: str, layers: Sequence[Mapping[str, Any]]) -> tuple[SavedLayer,
 
 def _calls(name: str, record: Mapping[str, Any], made_here: bool) -> list[SavedCall]:
     """Return a report's calls. One without a list of them has a call of ``forward`` in each of its modes."""
-    plan, calls = record["plan"], []
+    plan, calls, known = record["plan"], [], {TORCH, *(entry.name for entry in registered())}
     untraced = [entry["module"] for entry in (record["structure"] or {}).get("untraced", ())]
     by_mode = [{"mode": mode, "untraced": untraced, **outcome} for mode, outcome in plan["modes"].items()]
     for call in plan.get("calls") or by_mode:
@@ -122,6 +120,7 @@ def _calls(name: str, record: Mapping[str, Any], made_here: bool) -> list[SavedC
             untraced=frozenset(call.get("untraced") or ()),
             autocast=call.get("autocast") or None,
             proven_here=made_here and call.get("submodules_verified") is True,
+            missing=tuple(sorted({layer["implementation"] for layer in layers} - known)),
         )
         calls.append(saved)
     return calls
@@ -136,12 +135,12 @@ def _warn_if_foreign(name: str, then: Mapping[str, Any], device: torch.device) -
         warnings.warn(f"{message}. It is verified, but may be slower than a new one.", stacklevel=6)
 
 
-def load_plan(saved: Saved, workload: Workload) -> SavedPlan:
-    """Return the plan in a report, or in the file at a path. Warn if it was made on other hardware or another torch.
+def read_plan(saved: Saved) -> tuple[str, dict[str, Any]]:
+    """Return what errors call a saved plan, and its report.
 
     Raises:
-        TypeError: ``saved`` is none of those.
-        InputError: There is no plan, it is damaged, it names an unknown implementation, or it is for another model.
+        TypeError: ``saved`` is neither a report nor a path.
+        InputError: There is no plan, or it is damaged.
     """
     if isinstance(saved, (str, os.PathLike)):
         name, data = f"the plan in {os.fspath(saved)}", Report.load(saved).data
@@ -149,13 +148,30 @@ def load_plan(saved: Saved, workload: Workload) -> SavedPlan:
         name, data = "the plan", saved.data if isinstance(saved, Report) else saved
     else:
         raise TypeError(f"plan= takes a Report or the path of a JSON report, not a {type(saved).__name__}")
-    record = schema.complete(data)
-    if record["plan"] is None:
+    if schema.complete(data).get("plan") is None:
         raise InputError(f"{name} is missing: the report comes from a trace or a profile, not from optimize")
-    if record["plan"].get("fingerprint") != architecture_id(workload.model):
-        raise _misfit(name, f"it was made for another {record['model']['name']}, with other modules or weight shapes")
-    here = environment(workload)
+    return name, data
+
+
+def check_architecture(name: str, data: Mapping[str, Any], model: nn.Module) -> None:
+    """Raise InputError unless the plan in a report was made for a model with these modules and weight shapes."""
+    # Plans of 0.1.0 know a GraphModule by a name that it loses when it is pickled.
+    if data["plan"].get("fingerprint") not in (architecture_id(model), architecture_id(model, lambda k: k.__name__)):
+        made_for = schema.complete(data)["model"]["name"]
+        raise _misfit(name, f"it was made for another {made_for}, with other modules or weight shapes")
+
+
+def load_plan(saved: Saved, workload: Workload, warn: bool = True) -> SavedPlan:
+    """Return the plan in a report, or in the file at a path. Warn if it was made on other hardware or another torch.
+
+    Raises:
+        TypeError, InputError: As ``read_plan`` and ``check_architecture`` do.
+    """
+    name, data = read_plan(saved)
+    check_architecture(name, data, workload.model)
+    record, here = schema.complete(data), environment(workload)
     made_here = all((record["environment"].get(key) or None) == here[key] for key in _MUST_AGREE)
     calls = _calls(name, record, made_here)
-    _warn_if_foreign(name, record["environment"], workload.device)
+    if warn:
+        _warn_if_foreign(name, record["environment"], workload.device)
     return SavedPlan(name, tuple(calls))

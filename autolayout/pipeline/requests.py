@@ -16,6 +16,7 @@ from autolayout import devices
 from autolayout.capture.operators import CONVOLUTIONS
 from autolayout.capture.program import Program, tensor_meta
 from autolayout.core.arguments import tensors_in
+from autolayout.core.modules import original_of
 from autolayout.errors import InputError
 from autolayout.layers.rules import argument, kind
 from autolayout.pipeline import verdicts
@@ -54,7 +55,7 @@ def requests_for(model: nn.Module, sample: Any, arguments: Arguments) -> list[Re
 
 def _recorded_calls(model: nn.Module, recording: Recording, arguments: Arguments) -> list[RecordedCall]:
     name = type(model).__name__
-    if recording.module is not model:
+    if original_of(recording.module) is not model:
         raise InputError(
             f"the recording is of another module, a {type(recording.module).__name__}, not of this {name}; "
             "pass the very module that was given to autolayout.record"
@@ -86,6 +87,7 @@ def _from_recording(model: nn.Module, recording: Recording, arguments: Arguments
             mode=TRAINING if has_gradients else INFERENCE,
             method=call.method,
             module_training=call.training,
+            modes=call.modes,
         )
         found.append(Request(workload, call.kind, call.count))
     return found
@@ -100,26 +102,32 @@ def initialize_lazy(requests: Sequence[Request]) -> None:
             raise inputs.rejection(error, workload.device, workload.arguments) from error
 
 
-def accepted(requests: Sequence[Request]) -> list[Request]:
-    """Run each call once on a copy, and return them with a ``refusal`` on those that failed.
+def accepted(requests: Sequence[Request], arguments: Arguments) -> list[Request]:
+    """Watch each call once on a copy, and return them with a ``refusal`` on those that failed.
 
     Raises:
         InputError: The model rejects every call that the user asked for.
     """
-    found, rejections = [], []
+    found: list[Request] = []
+    rejections = []
     asked = sum(not request.implied for request in requests)
     for request in requests:
+        if request.implied and found[0].watched.has_effects and arguments.plans_later:
+            found.append(dataclasses.replace(request, refusal=verdicts.LEFT_FOR_LATER))
+            continue
         try:
-            request.workload.try_once()
+            watched = request.workload.watch()
+            repeats_whole = arguments.repeats_effects or not watched.has_effects
+            request = dataclasses.replace(request, watched=watched, repeats_whole=repeats_whole)
         except InputError as error:
             logger.info("a call of %s cannot be planned: %s", request.workload.method, error)
-            graph_break = verdicts.our_graph_break(error.__cause__)
-            if graph_break is None and not request.implied:
+            cause = verdicts.why_unplanned(error.__cause__)
+            if cause is None and not request.implied:
                 rejections.append(error)
             if len(rejections) == asked:
                 raise rejections[0] from rejections[0].__cause__
             where = "in eval mode, " if request.implied else ""
-            request = dataclasses.replace(request, refusal=graph_break or f"Not planned: {where}{error}")
+            request = dataclasses.replace(request, refusal=cause or f"Not planned: {where}{error}")
         found.append(request)
     return found
 
@@ -150,7 +158,7 @@ def _merged(alike: Sequence[Traced]) -> Traced:
     request = dataclasses.replace(
         main.request,
         count=sum(traced.request.count for traced in alike),
-        other_sizes=tuple(traced.workload.arguments for traced in others),
+        other_sizes=tuple(traced.request.graph_calls for traced in others),
     )
     return dataclasses.replace(main, request=request)
 

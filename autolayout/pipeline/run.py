@@ -1,4 +1,4 @@
-"""From a model and a sample to the optimized model and its report: the order of the stages."""
+"""From a model's calls to a plan and its report: the order of the stages."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from autolayout.capture.frames import GraphBreak
 from autolayout.capture.recording import Untraced
 from autolayout.copies.copy_on_write import lending
 from autolayout.copies.fingerprint import fingerprint
-from autolayout.core.modules import base_class
+from autolayout.copies.isolated import isolated
+from autolayout.core.modules import base_class, original_of
 from autolayout.errors import swallowed
 from autolayout.measure.progress import Progress
 from autolayout.pipeline import constraints, precision, requests, shortcut, stages, variants, verdicts
@@ -23,11 +24,13 @@ from autolayout.pipeline.arguments import Arguments, Settings, resolve
 from autolayout.pipeline.explain.record import optimize_record, profile_record
 from autolayout.pipeline.records import ModeResult, Request, Traced, Tuned
 from autolayout.pipeline.repair import NotReproduced
+from autolayout.pipeline.replay import load_plan
 from autolayout.profiling import clock
 from autolayout.profiling.records import Profile
 from autolayout.report import Report
-from autolayout.rewrite.module import attachment_of, install, transplant
-from autolayout.sandbox.process import sandbox
+from autolayout.rewrite.plan_table import InstalledPlan
+from autolayout.sandbox.generators import is_only_thread, own_draws
+from autolayout.sandbox.process import is_distributed, sandbox
 from autolayout.sandbox.sizes import second_size
 from autolayout.verify.check import Checker
 
@@ -35,20 +38,47 @@ logger = logging.getLogger(__name__)
 _RETRACES = 5
 
 
-def run(model: nn.Module, sample: Any, arguments: Arguments) -> Any:
-    """Return the optimized model. ``autolayout.optimize`` explains the arguments and the errors."""
-    start = clock.now()
-    asked = requests.requests_for(model, sample, arguments)
+def plan_sample(asked: Sequence[Request], arguments: Arguments) -> InstalledPlan:
+    """Plan the calls that a sample or a recording stands for. ``autolayout.optimize`` explains the errors."""
+    start, workload = clock.now(), asked[0].workload
     with _session(asked) as progress:
-        settings = resolve(arguments, asked[0].workload)
-        calls = [stages.trace(request, settings, progress) for request in requests.accepted(asked)]
+        saved = None if arguments.plan is None else load_plan(arguments.plan, workload)
+        settings = resolve(arguments, workload.model, saved)
+        calls = [stages.trace(request, settings, progress) for request in requests.accepted(asked, arguments)]
         main, *others = constraints.constrain_all(requests.ranked(calls, settings), settings)
         results = [_plan_call(main, settings, progress, settings.exports.get("before"))]
         results += [_plan_call(other, settings, progress) for other in others]
         constraints.check_pins_held(results, settings.pins)
-        after = _profile_result(results[0], settings, progress)
-        record = optimize_record(results, after, settings.strategy, start)
-    return _deliver(model, results, Report(record), arguments)
+        return _installed(results, settings, progress, start)
+
+
+def plan_watched(request: Request, settings: Settings) -> InstalledPlan:
+    """Plan a call that the program has just made, in a way that the program cannot notice.
+
+    Raises:
+        InputError: The saved plan does not fit it, or its modules communicate with other ranks.
+    """
+    start, progress = clock.now(), Progress(silent=True)
+    with sandbox(request.workload.device), lending():
+        if not is_only_thread():  # another may train the model meanwhile
+            workload = dataclasses.replace(request.workload, model=isolated(request.workload.model))
+            request = dataclasses.replace(request, workload=workload)
+        if is_distributed() and request.watched.calls:
+            with own_draws(is_first_run=True):
+                request.graph_calls.try_once()
+        (traced,) = requests.ranked([stages.trace(request, settings, progress)], settings)
+        result = _plan_call(constraints.constrained(traced, settings), settings, progress)
+        return _installed([result], settings, progress, start)
+
+
+def _installed(results: Sequence[ModeResult], settings: Settings, progress: Progress, start: float) -> InstalledPlan:
+    after = _profile_result(results[0], settings, progress)
+    return InstalledPlan(
+        variants=tuple(variants.installed(results)),
+        methods=frozenset(result.traced.workload.method for result in results),
+        untraced=frozenset(entry.module for result in results for entry in result.traced.capture.untraced),
+        record=optimize_record(results, after, settings.strategy, start),
+    )
 
 
 def _run_stages(traced: Traced, settings: Settings, progress: Progress, export: Path | None) -> ModeResult:
@@ -64,10 +94,10 @@ def _run_stages(traced: Traced, settings: Settings, progress: Progress, export: 
 
 def run_profile(model: nn.Module, sample: Any, arguments: Arguments) -> Report:
     """Return the report of the model's own code, for its costliest call."""
-    asked = [request for request in requests.requests_for(model, sample, arguments) if not request.implied]
+    asked = [request for request in requests.requests_for(original_of(model), sample, arguments) if not request.implied]
     with _session(asked) as progress:
         settings = Settings()
-        calls = [stages.trace(request, settings, progress) for request in requests.accepted(asked)]
+        calls = [stages.trace(request, settings, progress) for request in requests.accepted(asked, arguments)]
         main = requests.ranked(calls, settings)[0]
         if main.request.refusal is None:
             result = ModeResult(stages.autotune_layers(main, settings, progress))
@@ -96,9 +126,8 @@ def _session(asked: Sequence[Request]) -> Iterator[Progress]:
 
 
 def _checker(traced: Traced) -> Checker:
-    modules = [planned.program.module for planned in traced.programs]
-    second = second_size(traced.workload, traced.request.other_sizes) if modules else None
-    return Checker(traced.workload, second, modules)
+    calls, graphs = traced.request.graph_calls, [planned.base for planned in traced.programs]
+    return Checker(calls, second_size(calls, graphs, traced.request.other_sizes) if graphs else None)
 
 
 def _unplanned(traced: Traced, reason: str) -> ModeResult:
@@ -117,10 +146,10 @@ def _plan_call(traced: Traced, settings: Settings, progress: Progress, export: P
         except NotReproduced as failure:
             path, reason = failure.module, f"does something that its graph does not: {failure}"
         except Exception as error:
-            if (graph_break := verdicts.our_graph_break(error)) is None:
+            if (cause := verdicts.why_unplanned(error)) is None:
                 raise
             swallowed(logger, error, f"planning {traced.workload.mode}")
-            return _unplanned(traced, graph_break)
+            return _unplanned(traced, cause)
         logger.info("%s %s", path or "the root module", reason)
         kind = base_class(traced.workload.model.get_submodule(path))
         if kind in traced.in_python or retraces == _RETRACES:
@@ -141,18 +170,3 @@ def _profile_result(main: ModeResult, settings: Settings, progress: Progress) ->
     progress.stage("profiling the result")
     whole = [variant for variant in main.variants if not variant.is_part]
     return stages.profile(main.traced, whole if main.applied else None, settings.exports.get("after"))
-
-
-def _deliver(model: nn.Module, results: Sequence[ModeResult], report: Report, arguments: Arguments) -> Any:
-    """Install the graphs and save the report. The model itself is changed last, once nothing else can fail."""
-    methods = {result.traced.workload.method for result in results}
-    fast = install(model, variants.installed(results), methods)
-    attachment = attachment_of(fast)
-    assert attachment is not None
-    attachment.report = report
-    if arguments.report is not None:
-        report.save(arguments.report)
-    if not arguments.inplace:
-        return fast
-    transplant(fast, model)
-    return model

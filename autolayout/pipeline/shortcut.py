@@ -75,7 +75,7 @@ def replay_quickly(traced: Traced, progress: Progress) -> ModeResult | None:
     if not any(changes_of(plan)):
         return None
     progress.stage(f"verifying {workload.mode}")
-    checker = Checker(workload, None, [planned.program.module for planned in plan], one_pass=True)
+    checker = Checker(traced.request.graph_calls, one_pass=True)
     verdict = checker.check(variants_of(plan))
     if verdict.problem is not None or verdict.unchecked:
         logger.info("the saved plan is tried layer by layer: %s", verdict.problem or "one comparison was not enough")

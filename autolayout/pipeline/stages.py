@@ -1,4 +1,4 @@
-"""The stages that one call goes through: trace, survey, verify, race and conclude."""
+"""The stages that one call goes through: trace, autotune, verify, race and conclude."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ from autolayout.pipeline.records import (
 from autolayout.pipeline.repair import Check, Repaired, repaired
 from autolayout.profiling.records import Profile
 from autolayout.rewrite.variant import Variant
-from autolayout.sandbox.process import seed
+from autolayout.sandbox.generators import own_draws, random_state, seed
 from autolayout.sandbox.subject import Workload, drop_weights, quietly_installed
 from autolayout.verify import one_liner
 from autolayout.verify.check import Checker
@@ -67,8 +67,12 @@ def trace(
     workload, graph_breaks = request.workload, dict(in_python or {})
     progress.stage(f"tracing {workload.mode}")
     seed(workload.device)
-    with workload.ambient():
-        capture = record(workload.copy, workload.sample, workload.device, graph_breaks, workload.method)
+    capture = request.watched.capture
+    if request.watched.calls:
+        draws = functools.partial(random_state, workload.device)
+        with own_draws(is_first_run=True):
+            traced = record(workload.copy, request.watched.calls, workload.device, graph_breaks, draws)
+        capture = capture.with_traced(traced)
     programs = [_cut(f"{workload.mode}.{n}.", unit, workload.model, settings) for n, unit in enumerate(capture.units)]
     if workload.training:
         workload.release()  # the traced run's activations
@@ -77,12 +81,14 @@ def trace(
 
 def profile(traced: Traced, installed: Sequence[Variant] | None = None, export: Path | None = None) -> Profile:
     """Return the profile of one step with some variants, by default the graphs as written."""
+    if not (traced.request.repeats_whole or traced.request.watched.calls):
+        return Profile(verdicts.NOT_REPEATED)
     if installed is None:
         installed = [planned.base for planned in traced.programs]
     prefixes = {planned.program: planned.prefix for planned in traced.programs}
     untraced = [entry.module for entry in traced.capture.untraced]
     try:
-        return observe(traced.workload, installed, prefixes, untraced, export)
+        return observe(traced.request.timed, installed, prefixes, untraced, export)
     except InputError:
         raise
     except Exception as error:
@@ -107,7 +113,8 @@ def autotune_layers(traced: Traced, settings: Settings, progress: Progress, expo
         progress.stage(f"profiling {traced.workload.mode}")
         before = profile(traced, export=export)
     # A report's structure comes from every default candidate, so only a replay without one can skip them.
-    jobs = [_job(planned, before, only_wanted=not settings.profiles) for planned in traced.programs]
+    only_wanted = not settings.profiles and traced.saved is not None
+    jobs = [_job(planned, before, only_wanted) for planned in traced.programs]
     budget_s = None if traced.budget_s is None else traced.budget_s * _AUTOTUNE_SHARE
     tunings = autotune(traced.workload, jobs, budget_s, progress)
     traced.workload.release()
@@ -154,7 +161,7 @@ def _stand_in(workload: Workload, candidate: CandidatePlan) -> nn.Module:
 
 def _ranking(verified: Verified, seconds: float) -> tuple[list[CandidatePlan], dict[str, str]]:
     """Return the candidate plans that finished the ranking, the fastest first, and why the others did not."""
-    plans, workload = verified.candidate_plans, verified.tuned.traced.workload
+    plans, workload = verified.candidate_plans, verified.tuned.traced.request.timed
     if len(plans) == 1:
         return list(plans), {}
     weights = sum(weight.numel() * weight.element_size() for weight in workload.model.parameters())
@@ -176,7 +183,7 @@ def _comparison(verified: Verified, candidate: CandidatePlan, budget_s: float, p
     hazard = one_liner.hazard(traced.workload, [planned.partition for planned in traced.programs])
     fast = _stand_in(traced.workload, candidate)
     progress.stage("racing the original and the one-liner")
-    first = race(traced.workload, fast, budget_s * _COMPARISON_SHARE, hazard)
+    first = race(traced.request.timed, fast, budget_s * _COMPARISON_SHARE, hazard)
     try:
         if verified.second is None:
             return Raced(verified, candidate, first)

@@ -81,7 +81,11 @@ def installed(results: Sequence[ModeResult]) -> list[Variant]:
     """
     untraced = {entry.module for result in results for entry in result.traced.capture.untraced}
     variants = sorted((variant for result in results for variant in result.variants), key=lambda v: v.is_part)
-    modes = {v: result.traced.workload.module_training for result in results for v in result.variants}
+    modes = {
+        v: (result.traced.workload.module_training, result.traced.workload.modes)
+        for result in results
+        for v in result.variants
+    }
     distinct: dict[object, Variant] = {}
     for variant in variants:
         alone = variant.program.module in untraced

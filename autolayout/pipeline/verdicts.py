@@ -10,10 +10,12 @@ from autolayout.pipeline.records import Raced
 from autolayout.verify.race import Race
 
 NOT_REPRODUCED = "The graphs do not reproduce the model, so it runs its own code."
-NOT_PROFILED = "a saved plan was replayed and no report was asked for; pass report= to profile"
+NOT_PROFILED = "no report was asked for; pass a sample and report= to profile"
+NOT_REPEATED = "its code has effects that must not be repeated, and none of its modules could be traced"
+LEFT_FOR_LATER = "Not planned until it is called, because the model's code may have effects that must not be repeated."
 
 
-def our_graph_break(error: BaseException | None) -> str | None:
+def why_unplanned(error: BaseException | None) -> str | None:
     """Return why a call stays unplanned if an exception is no fault of the model or the sample, and otherwise None."""
     if error is not None and devices.is_out_of_memory(error):
         return "Not planned: a copy of the model ran out of memory, so the model runs its own code."
@@ -70,6 +72,12 @@ def reason(raced: Raced, applied: bool, sample_size_only: bool, part_problems: S
     sentences, verdict = [_outcome(raced, applied)], raced.winner.verdict
     if raced.race is not None and raced.race.loses_to_one_liner:
         sentences.append("The one-liner was faster than any plan, but its results are not verified.")
+    traced = raced.verified.tuned.traced
+    if raced.race is not None and not traced.request.repeats_whole and any(p.program.module for p in traced.programs):
+        sentences.append("The times are those of its graphs alone: the code between them runs only in your own calls.")
+    if traced.saved is not None and traced.saved.missing:
+        names = " and ".join(traced.saved.missing)
+        sentences.append(f"The layers that were saved with {names}, which is not registered, were planned anew.")
     if verdict.unchecked:
         what = " and ".join(verdict.unchecked)
         sentences.append(

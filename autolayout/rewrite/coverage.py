@@ -12,10 +12,11 @@ from types import FrameType
 from torch import nn
 
 from autolayout.core.locks import REBUILDING
+from autolayout.core.modules import original_of
 from autolayout.rewrite import listeners
-from autolayout.rewrite.dispatch import dispatchers_of
-from autolayout.rewrite.module import attachment_of
-from autolayout.rewrite.refusal import count
+from autolayout.rewrite.fallbacks import count
+from autolayout.rewrite.methods import current_call, runs_own_code_only
+from autolayout.rewrite.plan_table import PlanTable
 
 _NO_MODULE = "(no module)"
 
@@ -113,7 +114,7 @@ class _Counter:
 
     def _paths_in(self, model: nn.Module) -> dict[int, str]:
         if id(model) not in self.paths:
-            self.paths[id(model)] = model, {id(module): path for path, module in model.named_modules()}
+            self.paths[id(model)] = model, {id(original_of(module)): path for path, module in model.named_modules()}
         return self.paths[id(model)][1]
 
     def _locate(self, stack: list[nn.Module]) -> tuple[nn.Module, str]:
@@ -125,31 +126,31 @@ class _Counter:
         """Explain a convolution that no dispatcher sent to Python."""
         if not stack:
             return "it was called outside any module"
-        model = next((module for module in stack if attachment_of(module)), None)
-        attachment = None if model is None else attachment_of(model)
-        if model is None or attachment is None:
-            if any(dispatchers_of(module) for module in stack):
-                return "it is in code that a graph calls, but that was not traced"
+        call = current_call.get()
+        table = None if call is None else call.plans
+        if runs_own_code_only():
+            return "the call was being watched, in order to plan it"
+        if not isinstance(table, PlanTable):
             return "its module was not optimized, or was called apart from the model that was"
+        model = table.model
         if id(stack[0]) not in self._paths_in(model):
             outsider = type(self._locate(stack)[0]).__name__
             return f"the {outsider} is not a submodule of the optimized {type(model).__name__}; optimize it instead"
-        report = attachment.report
-        structure = (report and report.data.get("structure")) or {}
-        untraced = {entry["module"]: entry for entry in structure.get("untraced", ())}
+        structures = [(plan.record or {}).get("structure") or {} for plan in reversed(table.plans)]
+        untraced = {entry["module"]: entry for structure in structures for entry in structure.get("untraced", ())}
         for module in stack:
             entry = untraced.get(self._paths_in(model).get(id(module)))
             if entry is not None:
                 where = repr(entry["module"]) if entry["module"] else "the model"
                 return f"{where} stays in Python: it {entry['reason']}"
-        return "no graph was planned for this call (autolayout.record notes the calls that a program makes)"
+        return "no plan has been made for it"
 
 
 def _modules_on_stack(frame: FrameType) -> list[nn.Module]:
     """Return the modules whose methods are running, innermost first."""
     methods = (outer for outer in listeners.outwards(frame) if outer.f_code.co_varnames[:1] == ("self",))
     owners = (method.f_locals.get("self") for method in methods)
-    return [owner for owner in owners if isinstance(owner, nn.Module) and "_modules" in vars(owner)]
+    return [original_of(owner) for owner in owners if isinstance(owner, nn.Module) and "_modules" in vars(owner)]
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -9,19 +10,19 @@ import torch
 from torch import fx, nn
 
 from autolayout import private
-from autolayout.core.modules import ATTACHMENT, Replacement
+from autolayout.core.modules import original_of
 from autolayout.errors import InputError
 from autolayout.layers.code import Named, compile_graph
-from autolayout.rewrite.dispatch import dispatcher_of
+from autolayout.rewrite.plan_table import TABLE
 from autolayout.rewrite.variant import Runner
 
-_OUTLINE = f"{ATTACHMENT}_outline"
+
+def _fx_state(model: nn.Module) -> dict[str, Any]:
+    return getattr(type(model), TABLE).fx_state
 
 
-class _Outline(Replacement):
+class _Outline:
     """The graph of a model whose root stays in Python: one call of ``forward``. It is kept, to notice edits."""
-
-    own_forward = None
 
     def __init__(self, model: nn.Module) -> None:
         self.graph = fx.Graph()
@@ -30,21 +31,28 @@ class _Outline(Replacement):
         self.graph.output(self.graph.call_function(forward, (args, kwargs)))
         self.code = compile_graph(self.graph)[1]
 
-    def __reduce__(self) -> tuple:
-        return type(None), ()
-
 
 def _outline(model: nn.Module) -> _Outline:
-    if vars(model).get(_OUTLINE) is None:
-        vars(model)[_OUTLINE] = _Outline(model)
-    return vars(model)[_OUTLINE]
+    state = _fx_state(model)
+    if "outline" not in state:
+        state["outline"] = _Outline(model)
+    return state["outline"]
+
+
+def _root_runners(model: nn.Module) -> list[Runner]:
+    dispatcher = getattr(type(model), TABLE).dispatcher()
+    return dispatcher.base_runners if dispatcher else []
 
 
 def _root_runner(model: nn.Module) -> Runner | None:
     """Return the runner of ``forward`` for the model's present mode, or for the other if there is only that."""
-    dispatcher = dispatcher_of(model)
-    options = dispatcher.runners if dispatcher else []
-    return min(options, key=lambda runner: runner.conditions.grad != model.training, default=None)
+    return min(_root_runners(model), key=lambda runner: runner.conditions.grad != model.training, default=None)
+
+
+def refuse_if_edited(model: nn.Module, what: str) -> None:
+    """Raise InputError if the user has edited an optimized model's graph, since ``what`` would lack the edits."""
+    if any(runner.edited for runner in _root_runners(model)):
+        raise InputError(f"{what} would lack your edits to the graph. Edit the model instead, and optimize it again.")
 
 
 def _call_for_export(model: nn.Module, values: Sequence[Any]) -> Any:
@@ -56,6 +64,7 @@ def _call_for_export(model: nn.Module, values: Sequence[Any]) -> Any:
 def _graph(model: Any) -> fx.Graph:
     # Exporters interpret a GraphModule's graph instead of calling it, which would skip its hooks and guards.
     if torch.compiler.is_compiling() or torch.compiler.is_exporting():
+        refuse_if_edited(model, "an exported model")
         graph = fx.Graph()
         graph.output(graph.call_function(Named("call", _call_for_export, model), (graph.placeholder("*args"),)))
         return graph
@@ -69,14 +78,14 @@ def _recompile(model: nn.Module, graph: fx.Graph | None = None) -> None:
     runner = _root_runner(model)
     if runner is None:
         outline = _outline(model)
-        del vars(model)[_OUTLINE]
+        del _fx_state(model)["outline"]
         if compile_graph(graph or outline.graph)[1] != outline.code:
             _refuse_edit("it could not be traced as a whole")
         return
     runner.recompile(graph)
     if runner.edited and not runner.variant.enabled:
         _refuse_edit("its plan is not used")
-    if runner.edited and (problem := runner.watch.problem()) is not None:
+    if runner.edited and (problem := runner.state_guard.problem()) is not None:
         _refuse_edit(problem)
 
 
@@ -130,7 +139,7 @@ class Graphed(fx.GraphModule):
 
     graph = _GraphAttribute(_graph)  # type: ignore[assignment]
     code = _Yielding(lambda model: compile_graph(_graph(model))[1])  # type: ignore[assignment]
-    meta = _Yielding(lambda model: vars(model).setdefault("meta", {}))  # type: ignore[assignment]
+    meta = _Yielding(lambda model: _fx_state(model).setdefault("meta", {}))  # type: ignore[assignment]
     # What GraphModule's own methods, and Dynamo, read
     _graph = _Yielding(_graph)  # type: ignore[assignment]
     _code = _Yielding(code.read)  # type: ignore[assignment]
@@ -160,3 +169,32 @@ class Graphed(fx.GraphModule):
 
     def __getstate__(self) -> dict[str, Any]:
         return nn.Module.__getstate__(self)
+
+
+class OwnGraph:
+    """For a model that already was a GraphModule. ``graph`` is a copy of its own, which ``recompile`` hands back."""
+
+    @property
+    def graph(self: Any) -> fx.Graph:
+        state, original = _fx_state(self), original_of(self)
+        if state.get("code") != original.code:
+            self._keep(copy.deepcopy(original.graph))
+        return state["graph"]
+
+    @graph.setter
+    def graph(self: Any, graph: fx.Graph) -> None:
+        self._keep(graph)
+        self.recompile()
+
+    def _keep(self: Any, graph: fx.Graph) -> None:
+        graph.owning_module = self
+        _fx_state(self).update(graph=graph, code=original_of(self).code)
+
+    def recompile(self: Any) -> Any:
+        """Run ``graph`` from now on. An edit changes the model too, and its calls then need a new plan."""
+        graph, original = self.graph, original_of(self)
+        code = graph.python_code(root_module="self")
+        if code.src != original.graph.python_code(root_module="self").src:
+            original.graph = copy.deepcopy(graph)
+            self._keep(graph)
+        return code

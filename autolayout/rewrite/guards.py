@@ -12,9 +12,9 @@ from autolayout import devices
 from autolayout.capture.operators import CONVOLUTIONS, op_name
 from autolayout.capture.program import GuardFailed, Program, TensorMeta, info
 from autolayout.core.arguments import leaf_labels, without_layouts
+from autolayout.rewrite.fallbacks import OPTIMIZE_THIS_CALL, Refusal
 from autolayout.rewrite.metatensor import MetadataMatters, metadata_sources
 from autolayout.rewrite.overlap import SharingCheck
-from autolayout.rewrite.refusal import OPTIMIZE_THIS_CALL, Refusal
 from autolayout.rewrite.relayout import Layouts
 from autolayout.rewrite.variant import Runner
 
@@ -27,14 +27,14 @@ _NEEDS_GRADIENTS = Refusal(
 class Guards:
     """Decides whether one Runner may take a call whose arguments have its sample's structure."""
 
-    def __init__(self, runner: Runner, siblings: list[Runner]) -> None:
-        """``siblings`` gains the runners that are derived from this one for other layouts."""
+    def __init__(self, runner: Runner) -> None:
         self.runner, self.program, self.conditions = runner, runner.variant.program, runner.conditions
         self.structure = self.conditions.arguments
         self.names = tuple(name for name, _ in self.structure)
         self._device = devices.of(self.conditions.device_type)
-        self.layouts = Layouts(runner, siblings)
+        self.layouts = Layouts(runner)
         self.convolutions = _convolutions(self.program)
+        self.convolution_count = self.convolutions.total()
         self._may_start_gradients = _may_start_gradients(self.program, runner.module)
         self._sharing = SharingCheck(self.program, runner.module)
         self._templates: dict[tuple, Any] = {}
@@ -45,22 +45,22 @@ class Guards:
 
     def refusal(self, leaves: list[Any], grad: bool) -> Refusal | None:
         """Return why the graph cannot run now, or None if only the guards inside it are left to pass."""
-        conditions, watch = self.conditions, self.runner.watch
+        conditions, state_guard = self.conditions, self.runner.state_guard
         autocast = self._device.ambient_autocast()
         if autocast != conditions.autocast:
             reason = f"autocast is {autocast or 'off'}, but for the sample it was {conditions.autocast or 'off'}"
             return Refusal(reason, "Optimize under the same autocast, or pass autocast=.")
-        if (problem := watch.problem()) is not None:
+        if (problem := state_guard.problem()) is not None:
             return Refusal(problem, "Undo that change, or optimize again.")
         if grad != conditions.grad:
             if conditions.grad_sensitive:
                 state = "enabled" if conditions.grad else "disabled"
                 reason = f"it was optimized with gradients {state}, and its code depends on that"
                 return Refusal(reason, f"Call it with gradients {state}.")
-            if grad and (watch.needs_grad or self._may_start_gradients or any(map(_requires_grad, leaves))):
+            if grad and (state_guard.needs_grad or self._may_start_gradients or any(map(_requires_grad, leaves))):
                 return _NEEDS_GRADIENTS
         if (shared := self._sharing.overlapping(leaves)) is not None:
-            return Refusal(f"{shared} share memory, and the model may write to it", "Pass a clone.")
+            return Refusal(f"{shared} share memory, and the model may write to it", "Pass a clone.", plannable=False)
         return None
 
     def metadata_template(self, inputs: dict[int, Any]) -> Any:
@@ -71,7 +71,9 @@ class Guards:
                 self._templates[key] = metadata_sources(self.program, self.runner.module, *key)
             except MetadataMatters as cause:
                 reason = f"argument {leaf_labels(self.structure)[key[0][0]]} is a MetaTensor, and {cause}"
-                self._templates[key] = Refusal(reason, "Pass x.as_tensor() if the metadata is not needed.")
+                self._templates[key] = Refusal(
+                    reason, "Pass x.as_tensor() if the metadata is not needed.", plannable=False
+                )
         return self._templates[key]
 
     def explain(self, failure: GuardFailed, leaves: list[Any]) -> Refusal:

@@ -8,6 +8,7 @@ torch's convolutions pass. A graph's own convolutions may never reach torch, so 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
@@ -39,6 +40,7 @@ class Listener(Protocol):
 
 
 active: tuple[Listener, ...] = ()  # replaced and never changed, so that readers need no lock
+_muted = contextvars.ContextVar("autolayout_muted", default=False)
 _libraries: list[torch.library.Library] = []
 _kernels: list[object] = []  # kept for good: another thread may be inside one when it is unregistered
 
@@ -68,9 +70,24 @@ def because(reason: str | None, function: Callable[..., T], /, *args: Any, **kwa
     return function(*args, **kwargs)
 
 
+def run_outside_graph(reason: str, function: Callable[..., T], args: tuple, kwargs: dict[str, Any]) -> T:
+    """Call a module's own code, with the reason on the stack if anyone listens."""
+    return because(reason, function, *args, **kwargs) if active else function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Report none of the convolutions that this thread runs during the block."""
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
+
+
 def graph_ran(module: nn.Module, counts: Mapping[str, int]) -> None:
     """Report the convolutions of one call of a module's graph."""
-    for listener in active:
+    for listener in () if _muted.get() else active:
         listener.in_graph(sys._getframe(1), module, counts)
 
 
@@ -84,7 +101,7 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 def _convolution(keys: Any, *args: Any) -> torch.Tensor:
     result = private.CONVOLUTION.redispatch(keys & private.KEYS_AFTER_BACKEND_SELECT, *args)
     frame = sys._getframe()
-    reason = _reason(frame)
+    reason = None if _muted.get() else _reason(frame)
     if reason is not None and not result.is_meta:
         for listener in active:
             listener.outside_graph(frame, reason)

@@ -38,9 +38,9 @@ _TOO_MANY = "it was called in too many memory layouts (make the inputs contiguou
 class Layouts:
     """One Runner, and those that were derived from it for other layouts."""
 
-    def __init__(self, base: Runner, siblings: list[Runner]) -> None:
-        """``siblings`` gains each derived runner."""
-        self.base, self._siblings = base, siblings
+    def __init__(self, base: Runner) -> None:
+        self.base = base
+        self.derived: list[Runner] = []
         self._sizes = {base: SizeClasses(base.variant.program)}
         self._known: dict[tuple, Runner | None] = {}
 
@@ -49,7 +49,7 @@ class Layouts:
         base = self.base
         if base.edited:  # a derived graph would lack the user's edits
             return base.prepare(leaves)
-        key: tuple = structure, base.watch.restrided
+        key: tuple = structure, base.state_guard.restrided
         runner = base if key == (base.conditions.arguments, None) else self._known.get(key)
         if runner is not None:
             size_class = self._sizes[runner].key(leaves)
@@ -76,9 +76,9 @@ class Layouts:
             if runner is None and len(self._sizes) <= MAX_LAYOUTS:
                 logger.debug("adapting the graph of %r to other memory layouts", program.module)
                 runner = Runner(dataclasses.replace(self.base.variant, program=program), self.base.module)
-                runner.watch = self.base.watch
+                runner.state_guard = self.base.state_guard
                 self._sizes[runner] = SizeClasses(program)
-                self._siblings.append(runner)
+                self.derived.append(runner)
             if len(self._known) == _MAX_KEYS:
                 del self._known[next(iter(self._known))]
             self._known[key] = runner

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +12,8 @@ from torch import fx, nn
 
 from autolayout.capture.meta_run import nodes_to_run_on_meta, run_on_meta
 from autolayout.capture.program import GuardFailed, Program
-from autolayout.copies.tables import Sources
 from autolayout.core.locks import REBUILDING
-from autolayout.errors import FallbackWarning
+from autolayout.errors import InputError
 from autolayout.guards.state_guard import StateGuard
 from autolayout.implementations import registered
 from autolayout.layers.candidates import choices_for, cut, refusal
@@ -37,7 +35,7 @@ _SAMPLE_SIZE_ONLY = (
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """A Program and its plan, as plain data. Copies of a model share it, and pickles store it.
+    """A Program and its plan, as plain data. Copies of a model share it.
 
     Attributes:
         program: The captured graph.
@@ -50,7 +48,6 @@ class Variant:
         alone: The module has a graph in only one of train and eval mode. In the other, it runs its own code and
             counts no fallback.
         shapes: If set, it runs only when its tensor inputs have these shapes.
-        planned_for: The model's methods that were being optimized. Optimizing one of them again replaces it.
     """
 
     program: Program
@@ -62,7 +59,6 @@ class Variant:
     untouchable: frozenset[str] = frozenset()
     alone: bool = False
     shapes: tuple[tuple[int, ...], ...] | None = None
-    planned_for: frozenset[str] = frozenset({"forward"})
 
 
 def _usable(partition: Partition, layer: Layer, choice: Choice, module: nn.Module, cache: WeightCache) -> Choice:
@@ -90,20 +86,21 @@ class Runner:
     Attributes:
         function: Takes the module and a call's leaves. It exists once the graph has been emitted.
         edited: Whether ``function`` runs a graph that the user has edited.
+        last_used: Higher for a runner that ran more recently.
     """
 
     def __init__(self, variant: Variant, module: nn.Module) -> None:
         self.variant, self.module, self.conditions = variant, module, variant.program.conditions
-        self.watch = StateGuard(module, self.conditions.assumptions)
+        self.state_guard = StateGuard(module, self.conditions.assumptions)
         self.function: Callable[..., Any]
         self.edited = False
+        self.last_used = 0
         # Those of the time it was planned, even if one is unregistered before the graph is first needed.
         self._implementations = [entry for entry in registered() if entry.name in variant.implementations]
         self._verdicts: dict[tuple, str | None] = {}
         self._revision = 0
         self._emitted: Emitted | None = None
         self._code = ""
-        self._sources: Sources | None = None
         self._early_guards: list[fx.Node] = []
         self._captured: list[WeightCache] = []  # of earlier graphs, which a CUDA graph may still read
 
@@ -135,18 +132,19 @@ class Runner:
         emitted = emit(partition, legalize(wanted, partition.values()), module, variant.cache_weights)
         self.function, self._code = compile_graph(emitted.graph)
         self._early_guards = nodes_to_run_on_meta(variant.program)
-        self._revision, self._emitted = self.watch.revision, emitted
+        self._revision, self._emitted = self.state_guard.revision, emitted
 
     def _emit_again(self) -> None:
         """Build the kernels anew after a tensor or a module was replaced, since they may hold on to the old one."""
+        if self.edited:
+            raise InputError(
+                "a weight or a submodule was replaced, and the graph cannot be rebuilt with your edits to it. "
+                "Edit the model instead, and optimize it again."
+            )
         cache = self.emitted.cache
         if cache.is_captured:
             self._captured.append(cache)
         cache.clear()
-        if self.edited:
-            self.edited = False
-            message = "a weight or a submodule was replaced, so the graph was rebuilt without your edits to it"
-            warnings.warn(message, FallbackWarning, stacklevel=2)
         self._emit()
 
     def recompile(self, graph: fx.Graph | None = None) -> None:
@@ -176,12 +174,12 @@ class Runner:
         """Return the function to call with the module and the leaves.
 
         Raises:
-            GuardFailed: If the leaves, or tensors that were replaced on the original model, are known not to fit.
+            GuardFailed: If the leaves are known not to fit.
         """
         shapes = self.variant.shapes
         if shapes is not None and tuple([leaf.shape for leaf in leaves if isinstance(leaf, torch.Tensor)]) != shapes:
             raise GuardFailed(_SAMPLE_SIZE_ONLY)
-        if self._sources is None or self._revision != self.watch.revision or not self._sources.unchanged():
+        if self._emitted is None or self._revision != self.state_guard.revision:
             self._follow_replacements()
         if self._early_guards:
             key = tuple([getattr(leaf, "shape", leaf) for leaf in leaves])
@@ -193,16 +191,12 @@ class Runner:
         return self.function
 
     def _follow_replacements(self) -> None:
-        sources = Sources(self.module)
-        sources.fetch()
-        if (problem := self.watch.problem()) is not None:
-            raise GuardFailed(problem)
         with REBUILDING:
             if self._emitted is None:
                 self._emit()
-            elif self._revision not in (0, self.watch.revision):
+            elif self._revision not in (0, self.state_guard.revision):
                 self._emit_again()
-            self._revision, self._sources = self.watch.revision, sources
+            self._revision = self.state_guard.revision
 
     def _run_on_meta(self, key: tuple, leaves: list[Any]) -> str | None:
         verdict = None

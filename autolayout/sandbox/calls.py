@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import itertools
 import logging
 import operator
@@ -25,6 +24,7 @@ from autolayout.core.monai import without_metadata
 from autolayout.core.signature import name_arguments
 from autolayout.errors import InputError, swallowed
 from autolayout.rewrite import listeners
+from autolayout.rewrite.optimized import public_methods
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ class RecordedCall:
         grad: Whether gradients were enabled.
         autocast: The dtype of autocast on the module's device, or None if it was off.
         training: The module's mode.
+        modes: That of each of its ``modules()``, as when only the norms are frozen.
         count: How many such calls were made.
         kind: Equal for calls that differ only in their tensors' sizes and in their numbers.
     """
@@ -52,6 +53,7 @@ class RecordedCall:
     grad: bool
     autocast: torch.dtype | None
     training: bool
+    modes: tuple[bool, ...] = field(repr=False)
     count: int = 1
     kind: Hashable = field(default=None, repr=False)
 
@@ -119,7 +121,8 @@ class _Recorder:
         tensors = tensors_in((args, kwargs))
         first = next(itertools.chain(self.module.parameters(), self.module.buffers(), tensors), None)
         device = devices.HOST if first is None else devices.of(first.device)
-        state = torch.is_grad_enabled(), device.ambient_autocast(), self.module.training
+        modes = tuple(module.training for module in self.module.modules())
+        state = torch.is_grad_enabled(), device.ambient_autocast(), self.module.training, modes
         structure = tuple((name, _structure(value)) for name, value in name_arguments(names, args, kwargs))
         kind = method, *state, structure
         key = kind, tuple(None if tensor.is_nested else tensor.shape for tensor in tensors)
@@ -194,7 +197,7 @@ class _Tap(Replacement):
         """A copy or a pickle of the module that is made meanwhile gets the method itself."""
         if self.previous is not None:
             return operator.getitem, ((self.previous,), 0)
-        return _bound, (type(self.recorder.module), self.attribute, self.recorder.module)
+        return _bound, (self.recorder.module.__class__, self.attribute, self.recorder.module)
 
     def remove(self) -> None:
         """Put back what was there. If other code has wrapped or replaced the method since, that stays."""
@@ -211,13 +214,6 @@ class _Tap(Replacement):
 
 def _bound(kind: type, name: str, module: nn.Module) -> Callable[..., Any]:
     return types.MethodType(getattr(kind, name), module)
-
-
-def _entry_points(module: nn.Module) -> list[str]:
-    """Return ``forward``, and the public methods that the module's class adds to those of every module."""
-    kind = type(module)
-    public = [name for name in dir(kind) if not name.startswith("_") and not hasattr(nn.Module, name)]
-    return ["forward", *[name for name in public if inspect.isfunction(inspect.getattr_static(kind, name))]]
 
 
 @contextlib.contextmanager
@@ -251,7 +247,7 @@ def record(module: nn.Module) -> Iterator[Recording]:
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("the module is TorchScript, which cannot be optimized; record the one that it was made from")
     recorder = _Recorder(Recording(module))
-    taps = [_Tap(recorder, attribute) for attribute in (private.CALL, *_entry_points(module))]
+    taps = [_Tap(recorder, attribute) for attribute in (private.CALL, *public_methods(module.__class__))]
     try:
         vars(module).update({tap.attribute: tap for tap in taps})
         with listeners.listening(recorder):

@@ -126,12 +126,6 @@ def _is_comparable(leaf: Any) -> bool:
     return isinstance(leaf, (torch.Tensor, tuple, list, Mapping, *_SCALARS))  # a container here is empty
 
 
-def is_transparent(value: Any) -> bool:
-    """Return whether ``distance`` sees all of a result, and at least one tensor or array in it."""
-    leaves = [leaf for _, leaf in _leaves(value)]
-    return all(map(_is_comparable, leaves)) and any(isinstance(leaf, (torch.Tensor, np.ndarray)) for leaf in leaves)
-
-
 def _looks_the_same(got: torch.Tensor, want: torch.Tensor) -> bool:
     """Return whether two tensors agree in ``requires_grad`` and in the strides that matter."""
     if want.layout != torch.strided or got.shape != want.shape or not want.numel():
@@ -159,7 +153,7 @@ def _leaf_distance(got: Any, want: Any, strides: bool) -> float:
 def distance(got: Any, want: Any, strides: bool = False) -> float:
     """Return the largest relative error in two nests of values, which is infinite if they differ in structure or type.
 
-    Objects that cannot be looked into count as equal; ``is_transparent`` tells whether there are any. With ``strides``,
+    Objects that cannot be looked into count as equal. With ``strides``,
     tensors must also agree in their strides and in ``requires_grad``.
     """
     got_leaves, want_leaves = _leaves(got), _leaves(want)

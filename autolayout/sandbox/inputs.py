@@ -17,7 +17,8 @@ from autolayout import devices, private
 from autolayout.copies.isolated import isolated
 from autolayout.core.arguments import tensors_in
 from autolayout.errors import InputError
-from autolayout.sandbox.process import generators_kept, keep_batch_norm_local
+from autolayout.sandbox.generators import generators_kept, own_draws
+from autolayout.sandbox.process import keep_batch_norm_local
 
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule", "OptimizedModule")
 
@@ -128,7 +129,7 @@ def initialize_lazy(model: nn.Module, method: str, sample: tuple[tuple, dict[str
             functools.partial(note, module), prepend=True, with_kwargs=True
         )
     with torch.no_grad():
-        with generators_kept(device):
+        with generators_kept(device), own_draws(is_first_run=True):
             args, kwargs = isolated(sample)
             entry_point(twin, method)(*args, **kwargs)
         for real, args, kwargs in calls:

@@ -12,22 +12,13 @@ import torch
 from torch import distributed, nn
 
 from autolayout import devices, private
-from autolayout.core.modules import Replacement, own_forward
+from autolayout.core.modules import Replacement, own_method
 from autolayout.errors import InputError
 from autolayout.profiling import session
-from autolayout.sandbox.generators import generators_kept, random_state, run_noting_draws, seed
+from autolayout.rewrite import listeners
+from autolayout.rewrite.methods import current_call
+from autolayout.sandbox.generators import generators_kept
 
-__all__ = [
-    "generators_kept",
-    "is_distributed",
-    "keep_batch_norm_local",
-    "no_collectives",
-    "random_state",
-    "release_memory",
-    "run_noting_draws",
-    "sandbox",
-    "seed",
-]
 _ALLOCATIONS_PER_COLLECTION = 30_000
 
 
@@ -70,7 +61,7 @@ class _LocalForward(Replacement):
     """The ``forward`` of a SyncBatchNorm in a throwaway copy. Its class differs only during a call."""
 
     def __init__(self, module: nn.SyncBatchNorm) -> None:
-        self.own_forward, self.__wrapped__ = own_forward(module), module.forward
+        self.own_forward, self.__wrapped__ = own_method(module), module.forward
         self._module, self._own_class = module, type(module)
         self._local_class: type = _Unsynchronized
         if self._own_class is not nn.SyncBatchNorm:
@@ -120,7 +111,7 @@ def no_collectives() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def sandbox(device: torch.device) -> Iterator[None]:
-    """Start from no grad, autocast or inference mode, whatever the caller's are, and restore them and the generators.
+    """Leave the caller's grad, autocast and inference modes, checkpoint and ``coverage`` for the length of the block.
 
     Raises:
         InputError: The device's stream is being captured into a graph.
@@ -135,6 +126,9 @@ def sandbox(device: torch.device) -> Iterator[None]:
         stack.enter_context(generators_kept(device))
         stack.enter_context(session.remembering())
         stack.enter_context(_fewer_collections())
+        stack.enter_context(listeners.muted())
+        stack.enter_context(private.without_saved_tensor_hooks())
+        stack.callback(current_call.reset, current_call.set(None))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 import torch
+from torch import nn
 
+from autolayout.capture.program import expect
 from autolayout.copies.isolated import isolated
 from autolayout.core.arguments import tensors_in
 from autolayout.core.layout import order_of, to_layout
 from autolayout.errors import InputError
-from autolayout.sandbox.subject import Sample, Workload
+from autolayout.rewrite.variant import Variant
+from autolayout.sandbox.subject import Sample, Workload, plans_of, quietly_installed
 
 logger = logging.getLogger(__name__)
 _SMALLEST_SIDE = 5  # a shorter axis may hold channels or coordinates
@@ -96,23 +98,39 @@ def resized(sample: Sample, may_halve: bool = False) -> Iterator[Sample]:
         yield other
 
 
-def second_size(workload: Workload, recorded: Sequence[Sample] = ()) -> Workload | None:
-    """Return the same call at another size that the model accepts, or None if it accepts none of those tried.
+def _accepts(workload: Workload, model: nn.Module) -> bool:
+    try:
+        workload.try_once(model)
+    except InputError as error:
+        logger.debug("not a second size: %s", error)
+        return False
+    return True
+
+
+def second_size(workload: Workload, graphs: Sequence[Variant], recorded: Sequence[Workload] = ()) -> Workload | None:
+    """Return the same module calls at another size, or None if none of them accepts any of the sizes tried.
+
+    A size at which the code takes another branch is not accepted. No graph would run there, and that branch was never
+    seen to be free of effects.
 
     Args:
-        workload: The call that is being planned.
+        workload: The module calls that are being planned.
+        graphs: Their graphs, as written.
         recorded: Real calls of the same kind. One of another size is preferred to a sample that is made up.
     """
-    shapes = [tensor.shape for tensor in tensors_in(workload.arguments)]
-    # Not in training, where a norm over so few pixels would magnify rounding.
-    for sample in itertools.chain(recorded, resized(workload.arguments, may_halve=not workload.training)):
-        if [tensor.shape for tensor in tensors_in(sample)] == shapes:
-            continue
-        other = dataclasses.replace(workload, arguments=sample)
-        try:
-            other.try_once()
-        except InputError as error:
-            logger.debug("not a second size: %s", error)
-        else:
-            return other
-    return None
+    model = workload.copy()
+    guarded = [variant for variant in graphs if any(node.target is expect for node in variant.program.graph.nodes)]
+    if guarded:
+        model = quietly_installed(model, guarded)
+        plans_of(model).log.raises = True
+    found = []
+    for call, own in workload.module_calls:
+        shapes = [tensor.shape for tensor in tensors_in(own)]
+        real = [sample for other in recorded for each, sample in other.module_calls if each.path == call.path]
+        # Not halved in training, where a norm over so few pixels would magnify rounding.
+        for sample in itertools.chain(real, resized(own, may_halve=not workload.training)):
+            is_other = [tensor.shape for tensor in tensors_in(sample)] != shapes
+            if is_other and _accepts(workload.only([(call, sample)]), model):
+                found.append((call, sample))
+                break
+    return workload.only(found) if found else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,17 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from autolayout.capture.recording import ModuleCall, Sample
+from autolayout.capture.watch import Watch, Watched
 from autolayout.copies.isolated import isolated
 from autolayout.core.arguments import tensors_in
 from autolayout.plan.records import TRAINING
-from autolayout.rewrite.dispatch import FallbackLog
-from autolayout.rewrite.module import attachment_of, install, runners
+from autolayout.rewrite.optimized import second_object
+from autolayout.rewrite.plan_table import TABLE, InstalledPlan, PlanTable
 from autolayout.rewrite.variant import Variant
+from autolayout.sandbox.generators import own_draws
 from autolayout.sandbox.inputs import entry_point, rejection
-from autolayout.sandbox.process import keep_batch_norm_local, no_collectives, release_memory, run_noting_draws
+from autolayout.sandbox.process import keep_batch_norm_local, no_collectives, release_memory
 
 _LARGE_MODEL = 1_000_000  # parameters
-Sample = tuple[tuple, dict[str, Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,9 @@ class Workload:
         mode: ``"training"`` if gradients are computed, and otherwise ``"inference"``.
         method: The method that is called.
         module_training: What ``model.training`` is during the call. None follows ``mode``.
+        modes: The same for each of ``model.modules()``, where that is known.
+        calls: If there are any, a step makes these calls of the model's modules in place of the whole call.
+            ``arguments`` then has the arguments of each as one positional argument.
     """
 
     model: nn.Module
@@ -44,20 +50,40 @@ class Workload:
     mode: str
     method: str = "forward"
     module_training: bool | None = None
+    modes: tuple[bool, ...] = ()
+    calls: tuple[ModuleCall, ...] = ()
 
     @property
     def training(self) -> bool:
         """Whether a step includes the backward pass."""
         return self.mode == TRAINING
 
+    @property
+    def is_in_train_mode(self) -> bool:
+        """What ``model.training`` is during the call."""
+        return self.training if self.module_training is None else self.module_training
+
     def copy(self) -> nn.Module:
         """Return a copy of the model that may be run and written to."""
         twin = isolated(self.model)
-        wanted = self.training if self.module_training is None else self.module_training
-        if twin.training != wanted:
-            twin.train(wanted)
+        if twin.training != self.is_in_train_mode:
+            with contextlib.suppress(NotImplementedError):  # an exported module has only one mode
+                twin.train(self.is_in_train_mode)
+        if len(modules := list(twin.modules())) == len(self.modes):
+            for module, training in zip(modules, self.modes, strict=True):
+                module.training = training
         keep_batch_norm_local(twin)
         return twin
+
+    def only(self, calls: Sequence[tuple[ModuleCall, Sample]]) -> Workload:
+        """Return the workload that makes some calls of the model's modules, and runs none of the code between them."""
+        samples = tuple(sample for _, sample in calls)
+        return dataclasses.replace(self, calls=tuple(call for call, _ in calls), arguments=(samples, {}))
+
+    @property
+    def module_calls(self) -> list[tuple[ModuleCall, Sample]]:
+        """What ``only`` was given."""
+        return list(zip(self.calls, self.arguments[0], strict=False))
 
     def release(self) -> None:
         """Free the copies that a stage has dropped. They are reference cycles, and collecting those is slow."""
@@ -85,23 +111,54 @@ class Workload:
             sample: The arguments.
             gradient: Takes an output and returns the gradient to send back through it.
         """
-        with self.ambient():
-            output = entry_point(model, self.method)(*sample[0], **sample[1])
+        with own_draws():
+            output = self._forward(model, sample)
         if self.training:
             _backward(output, [*model.parameters(), *tensors_in(sample)], gradient or _plain_gradient)
         return output
 
-    def try_once(self) -> None:
-        """Run one step on a copy.
+    def _forward(self, model: nn.Module, sample: Sample) -> Any:
+        if not self.calls:
+            with self.ambient():
+                return entry_point(model, self.method)(*sample[0], **sample[1])
+        outputs = []
+        for call, own in zip(self.calls, sample[0], strict=True):
+            with call.ambient(self.device):
+                args, kwargs = call.passed(own)
+                outputs.append(getattr(model.get_submodule(call.path), call.method)(*args, **kwargs))
+        return outputs
+
+    @contextlib.contextmanager
+    def _may_be_rejected(self) -> Iterator[None]:
+        try:
+            with no_collectives():
+                yield
+        except Exception as error:
+            raise rejection(error, self.device, self.arguments) from error
+
+    def try_once(self, model: nn.Module | None = None) -> None:
+        """Run one step on a copy, by default a new one.
 
         Raises:
             InputError: The model rejects the sample, or communicates with other ranks. ``__cause__`` is what it raised.
         """
-        try:
-            with no_collectives():
-                run_noting_draws(lambda: self.step(self.copy(), self.sample()))
-        except Exception as error:
-            raise rejection(error, self.device, self.arguments) from error
+        with self._may_be_rejected():
+            self.step(self.copy() if model is None else model, self.sample())
+
+    def watch(self) -> Watched:
+        """Watch one step of a copy. That is the only run of any code with effects. Raises as ``try_once`` does."""
+        with self._may_be_rejected():
+            model, sample = self.copy(), self.sample()
+            watch = Watch(model, self.device)
+            with self.ambient(), own_draws(is_first_run=True):
+                output = watch.call(
+                    self.method, None if self.method == "forward" else getattr(model, self.method), *sample
+                )
+        watched = watch.result(self.method)
+        if self.training:
+            with self._may_be_rejected():
+                _backward(output, [*model.parameters(), *tensors_in(sample)], _plain_gradient)
+        return watched
 
 
 def _plain_gradient(output: torch.Tensor) -> torch.Tensor:
@@ -133,25 +190,23 @@ def _is_reentrant(outputs: Sequence[torch.Tensor]) -> bool:
     return False
 
 
-def fallback_log(fast: nn.Module) -> FallbackLog:
-    """Return the log in which an optimized model counts its fallbacks."""
-    attachment = attachment_of(fast)
-    assert attachment is not None
-    return attachment.log
+def plans_of(fast: nn.Module) -> PlanTable:
+    """Return an optimized model's plans."""
+    return getattr(type(fast), TABLE)
 
 
-def drop_weights(fast: nn.Module) -> None:
-    """Free a throwaway stand-in's derived weights now. The stand-in itself waits for the garbage collector."""
-    for runner in runners(fast):
-        runner.drop_weights()
+def drop_weights(model: nn.Module) -> None:
+    """Free a throwaway model's prepacked weights now, if it has any. The model waits for the garbage collector."""
+    if hasattr(type(model), TABLE):
+        plans_of(model).drop_weights()
 
 
 def quietly_installed(model: nn.Module, variants: Sequence[Variant]) -> Any:
-    """Return an optimized stand-in for a throwaway copy. Its fallbacks are counted, and never warned about."""
-    fast = install(model, variants)
-    keep_batch_norm_local(fast)
-    fallback_log(fast).warn = False
-    return fast
+    """Return the optimized form of a throwaway copy. Its fallbacks are counted, and never warned about."""
+    table = PlanTable(model, in_place=True)
+    table.log.warn = False
+    table.set_plans([InstalledPlan(tuple(variants))])
+    return second_object(table, {"forward", *(variant.program.method for variant in variants)})
 
 
 def _telling_range(name: str, tensor: torch.Tensor) -> tuple[float, float] | None:
@@ -171,7 +226,7 @@ def _telling_range(name: str, tensor: torch.Tensor) -> tuple[float, float] | Non
     return (size / 4 if is_gain else -size), size
 
 
-def expose_errors(model: nn.Module) -> bool:
+def perturb_weights(model: nn.Module) -> bool:
     """Replace a copy's zero gains and default statistics, which hide a wrong rewrite. Return whether it had any."""
     changed, generator = False, torch.Generator().manual_seed(0)
     with torch.no_grad():

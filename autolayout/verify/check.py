@@ -15,11 +15,10 @@ from torch import nn
 from autolayout import devices
 from autolayout.core.arguments import tensors_in
 from autolayout.errors import brief, swallowed
-from autolayout.rewrite.module import runners
 from autolayout.rewrite.variant import Variant
-from autolayout.sandbox.compare import gradient_limit, is_transparent
+from autolayout.sandbox.compare import gradient_limit
 from autolayout.sandbox.process import release_memory
-from autolayout.sandbox.subject import Workload, drop_weights, expose_errors, fallback_log, quietly_installed
+from autolayout.sandbox.subject import Workload, drop_weights, perturb_weights, plans_of, quietly_installed
 from autolayout.verify.observed import GRADIENTS, Errors, Observed, errors_of, noise_like, observe_step
 
 logger = logging.getLogger(__name__)
@@ -56,9 +55,8 @@ class Verdict:
 class _Reference:
     """The original's steps with one set of weights, one after the other on the same copy."""
 
-    exposed: bool  # its zero gains and default statistics were replaced
+    perturbed: bool  # its zero gains and default statistics were replaced
     workloads: tuple[Workload, ...]
-    watched: tuple[str, ...]
     steps: tuple[Observed, ...]
 
 
@@ -79,10 +77,8 @@ class Checker:
     It compares with the model's own weights, and again with its zero gains and default statistics replaced.
 
     Args:
-        workload: The call that was planned.
+        workload: The module calls that have graphs. The code between them is never run.
         second: The same call at another size, or None.
-        graph_modules: The paths of the modules that have graphs. Where the model's output cannot be looked into, what
-            these return is compared instead.
         one_pass: Whether to use only the more telling of the two sets of weights.
     """
 
@@ -90,11 +86,10 @@ class Checker:
         self,
         workload: Workload,
         second: Workload | None = None,
-        graph_modules: Sequence[str] = (),
         one_pass: bool = False,
     ) -> None:
         self._one_pass = one_pass
-        self.workload, self._second, self._graph_modules = workload, second, graph_modules
+        self.workload, self._second = workload, second
         tensors = [*workload.model.parameters(), *tensors_in(workload.arguments)]
         dtypes = {tensor.dtype for tensor in tensors} | {workload.autocast or torch.float64}
         device = devices.of(workload.device)
@@ -128,9 +123,6 @@ class Checker:
 
     def _check(self, variants: Sequence[Variant], thorough: bool) -> Verdict:
         references = self._references if thorough else self._references[-1:]
-        first = references[0].steps[0]
-        if references[0].watched and not (first.inner_outputs or tensors_in(first.output)):
-            return Verdict("neither its output nor those of its graphs can be looked into", blames_a_layer=False)
         attempts = []
         for reference in references:
             attempts.append(self._attempt(variants, reference))
@@ -143,23 +135,16 @@ class Checker:
             cached_bytes=attempts[-1].cached_bytes,
         )
 
-    def _copy(self, exposed: bool) -> nn.Module:
+    def _copy(self, perturbed: bool) -> nn.Module:
         model = self.workload.copy()
-        if exposed:
-            expose_errors(model)
+        if perturbed:
+            perturb_weights(model)
         return model
 
-    def _reference(self, exposed: bool, workloads: tuple[Workload, ...], watched: tuple[str, ...]) -> _Reference:
-        model = self._copy(exposed)
-        steps = tuple(observe_step(workload, model, watched) for workload in workloads)
-        return _Reference(exposed, workloads, watched, steps)
-
-    def _first_reference(self, exposed: bool, workloads: tuple[Workload, ...]) -> _Reference:
-        """Return a reference that also watches the graphs' modules if the model's own output cannot be looked into."""
-        reference = self._reference(exposed, workloads, ())
-        if is_transparent(reference.steps[0].output) or not (watched := _outermost(self._graph_modules)):
-            return reference
-        return self._reference(exposed, workloads, watched)
+    def _reference(self, perturbed: bool, workloads: tuple[Workload, ...]) -> _Reference:
+        model = self._copy(perturbed)
+        steps = tuple(observe_step(workload, model) for workload in workloads)
+        return _Reference(perturbed, workloads, steps)
 
     @functools.cached_property
     def _references(self) -> list[_Reference]:
@@ -167,34 +152,34 @@ class Checker:
         sizes = (self.workload,) if self._second is None else (self.workload, self._second)
         if self._one_pass:
             try:
-                return [self._first_reference(True, sizes)]
+                return [self._reference(True, sizes)]
             except Exception as error:
                 swallowed(logger, error, "running the original with other weights")
-        own = self._first_reference(False, sizes[:1])
+        own = self._reference(False, sizes[:1])
         wishes = [(True, sizes), (False, sizes), (True, sizes[:1])]
-        if not expose_errors(self.workload.copy()):
+        if not perturb_weights(self.workload.copy()):
             wishes = [(False, sizes)]
-        for exposed, workloads in dict.fromkeys(wishes):
-            if (exposed, workloads) == (False, own.workloads):
+        for perturbed, workloads in dict.fromkeys(wishes):
+            if (perturbed, workloads) == (False, own.workloads):
                 continue
             try:
-                other = self._reference(exposed, workloads, own.watched)
+                other = self._reference(perturbed, workloads)
             except Exception as error:  # the model insists on its own weights, or on the size of its first call
                 swallowed(logger, error, "running the original with other weights or at a second size")
             else:
-                return [own, other] if exposed else [other]
+                return [own, other] if perturbed else [other]
         return [own]
 
     def _attempt(self, variants: Sequence[Variant], reference: _Reference) -> _Attempt:
-        fast = quietly_installed(self._copy(reference.exposed), variants)
-        counts = fallback_log(fast).counts
+        fast = quietly_installed(self._copy(reference.perturbed), variants)
+        counts = plans_of(fast).log.counts
         errors, fallbacks, sizes = [], {}, []
         try:
             for step, (workload, want) in enumerate(zip(reference.workloads, reference.steps, strict=True)):
                 counts.clear()
-                errors.append(errors_of(observe_step(workload, fast, reference.watched), want, self._tolerance))
+                errors.append(errors_of(observe_step(workload, fast), want, self._tolerance))
                 fallbacks[step] = tuple(counts)
-                sizes.append(sum(runner.nbytes() for runner in runners(fast)))
+                sizes.append(sum(runner.nbytes() for runner in plans_of(fast).runners()))
         except Exception as error:
             if devices.is_out_of_memory(error):
                 raise
@@ -238,23 +223,16 @@ class Checker:
     def _sensitivity(self, reference: _Reference, units: int) -> list[Errors]:
         """Return how far the original moves from itself when each weight is off by about so many rounding units."""
         if (reference, units) not in self._sensitivities:
-            model = self._copy(reference.exposed)
+            model = self._copy(reference.perturbed)
             with torch.no_grad():
                 for number, parameter in enumerate(model.parameters()):
                     if parameter.is_floating_point() and parameter.layout == torch.strided:
                         parameter.mul_(noise_like(parameter, number) * (units * self._unit) + 1)
             self._sensitivities[reference, units] = [
-                errors_of(observe_step(workload, model, reference.watched), want, self._tolerance)
+                errors_of(observe_step(workload, model), want, self._tolerance)
                 for workload, want in zip(reference.workloads, reference.steps, strict=True)
             ]
         return self._sensitivities[reference, units]
-
-
-def _outermost(paths: Sequence[str]) -> tuple[str, ...]:
-    """Return the paths that lie inside no other. There are none if the root has a graph, whose result is plain data."""
-    if "" in paths:
-        return ()
-    return tuple(path for path in dict.fromkeys(paths) if not any(path.startswith(f"{other}.") for other in paths))
 
 
 def _unchecked(attempts: Sequence[_Attempt]) -> tuple[str, ...]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +13,10 @@ from autolayout.capture.operands import random_tensor
 from autolayout.capture.program import TensorMeta
 from autolayout.core.arguments import tensors_in
 from autolayout.sandbox.compare import condensed, distance, errors_by_tensor
-from autolayout.sandbox.process import random_state, seed
+from autolayout.sandbox.generators import random_state, seed
 from autolayout.sandbox.subject import Workload
 
-OUTPUTS, INNER_OUTPUTS, GRADIENTS = "outputs", "submodules' outputs", "gradients"
+OUTPUTS, GRADIENTS = "outputs", "gradients"
 Errors = dict[str, list[float]]  # relative errors, by what was compared
 
 
@@ -28,7 +27,6 @@ class Observed:
     Attributes:
         output: What the call returned.
         sample: The arguments afterwards.
-        inner_outputs: What the watched submodules returned.
         buffers: The model's buffers afterwards.
         draws: The state of the random generators afterwards.
         gradients: Those of the parameters, then those of the arguments.
@@ -36,7 +34,6 @@ class Observed:
 
     output: Any
     sample: Any
-    inner_outputs: list[torch.Tensor | None]
     buffers: list[torch.Tensor | None]
     draws: list[bytes]
     gradients: list[torch.Tensor | None]
@@ -55,39 +52,29 @@ def _unit_gradient(output: torch.Tensor) -> torch.Tensor:
     return noise_like(output) / math.sqrt(max(output.numel(), 1))
 
 
-def observe_step(workload: Workload, model: nn.Module, watched: Sequence[str] = ()) -> Observed:
+def observe_step(workload: Workload, model: nn.Module) -> Observed:
     """Run a seeded step of a throwaway model, and return what it showed.
 
     Args:
         workload: The call.
         model: A copy of the workload's model, optimized or not.
-        watched: The paths of submodules whose own outputs are to be noted too.
     """
-    inner: list[torch.Tensor | None] = []
-
-    def note(module: nn.Module, args: tuple, output: Any) -> None:
-        inner.extend(map(condensed, tensors_in(output)))
-
-    handles = [model.get_submodule(path).register_forward_hook(note) for path in watched]
     sample = workload.sample()
     seed(workload.device)
     output = workload.step(model, sample, _unit_gradient)
     draws = random_state(workload.device)
-    for handle in handles:
-        handle.remove()
     gradients = []
     for tensor in dict.fromkeys((*model.parameters(), *tensors_in(sample))):
         if tensor.is_leaf:
             gradients.append(condensed(tensor.grad))
             tensor.grad = None
-    return Observed(output, sample, inner, [condensed(buffer) for buffer in model.buffers()], draws, gradients)
+    return Observed(output, sample, [condensed(buffer) for buffer in model.buffers()], draws, gradients)
 
 
 def errors_of(got: Observed, want: Observed, tolerance: float) -> Errors:
     """Return how far one step is from another. A gradient below ``tolerance`` of the largest is negligible."""
     return {
         OUTPUTS: [distance(got.output, want.output, strides=True)],
-        INNER_OUTPUTS: errors_by_tensor(got.inner_outputs, want.inner_outputs, negligible=0.0),
         "writes to its inputs": [distance(got.sample, want.sample)],
         "buffers": errors_by_tensor(got.buffers, want.buffers),
         "random draws": [0.0 if got.draws == want.draws else math.inf],

@@ -15,7 +15,7 @@ from autolayout import devices
 from autolayout.core.layout import convert_weights
 from autolayout.errors import brief, swallowed
 from autolayout.profiling import clock
-from autolayout.sandbox.process import seed
+from autolayout.sandbox.generators import seed
 from autolayout.sandbox.subject import Sample, Workload, drop_weights
 from autolayout.verify.one_liner import convert_inputs
 

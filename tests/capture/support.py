@@ -10,9 +10,10 @@ from torch import nn
 
 import autolayout
 from autolayout.capture.recording import record
-from autolayout.copies.isolated import isolated
-from autolayout.rewrite.module import install
 from autolayout.rewrite.variant import Variant
+from autolayout.sandbox.generators import random_state
+from autolayout.sandbox.subject import Workload
+from tests.support import with_variants
 
 PRELUDE = """
 import collections, contextvars, dataclasses, enum, functools, itertools, logging, math, operator, os, queue, random
@@ -49,16 +50,17 @@ def script(monkeypatch, source):
 
 
 def captured(model, *args, **kwargs):
-    """Return a stand-in that runs the captured graphs, and the Capture. The model first runs once, as in optimize."""
-    with torch.set_grad_enabled(model.training):
-        isolated(model)(*isolated(args), **isolated(kwargs))
-        capture = record(lambda: isolated(model), lambda: isolated((args, kwargs)), torch.device("cpu"), {})
+    """Return a stand-in that runs the captured graphs, and the Capture."""
+    device = torch.device("cpu")
+    workload = Workload(model, (args, kwargs), device, None, "training" if model.training else "inference")
+    watched = workload.watch()
+    capture = watched.capture
+    if watched.calls:
+        capture = capture.with_traced(record(workload.copy, watched.calls, device, {}, lambda: random_state(device)))
     assert capture.failure is None
     variants = [Variant(unit.program, {}, ()) for unit in capture.units]
     variants += [Variant(part, {}, (), is_part=True) for unit in capture.units for part, _ in unit.parts]
-    fast = install(model, variants)
-    vars(fast)["_autolayout"].log.warn = False
-    return fast, capture
+    return with_variants(model, variants, warn=False), capture
 
 
 def around(model, x, middle):

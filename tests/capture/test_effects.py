@@ -182,7 +182,7 @@ def test_other_threads_and_tools_see_no_change():
         assert sys.gettrace() is debugger
     finally:
         sys.settrace(previous)
-    assert Shared.seen == [True, True] and set(globals()) == Shared.names
+    assert Shared.seen == [True] and set(globals()) == Shared.names
 
 
 def test_a_bug_in_capture_is_neither_hidden_nor_blamed_on_the_model(monkeypatch):
@@ -198,7 +198,7 @@ def test_a_bug_in_capture_is_neither_hidden_nor_blamed_on_the_model(monkeypatch)
     with pytest.raises(TypeError):
         forced(model, image())
     monkeypatch.delenv("AUTOLAYOUT_STRICT")
-    with pytest.warns(autolayout.errors.InternalWarning, match="tracing the model"):
+    with pytest.warns(autolayout.errors.InternalWarning, match="watching the model"):
         fast = forced(model, image())
     (entry,) = autolayout.report_of(fast).structure["untraced"]
     assert "autolayout's own code raised TypeError" in entry["reason"]

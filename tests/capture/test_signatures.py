@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import inspect
 from collections import namedtuple
@@ -99,8 +100,8 @@ def test_calls_unlike_the_sample_run_the_models_own_code():
 
 
 def test_other_entry_points_use_the_plan():
-    fast, twin = pair(Net(64).eval(), image(channels=64))
-    x = image(channels=64)
+    model, x = Net(64).eval(), image(channels=64)
+    twin, fast = copy.deepcopy(model), autolayout.optimize(model, x, strategy="channels_last")
     with torch.no_grad():
         assert_close(fast.features(x), twin.features(x))
         assert operators(fast.features, x)["aten::batch_norm"] == 1  # the stem's; the body's two are folded

@@ -69,7 +69,7 @@ def test_a_new_class_changes_the_stamp():
 def test_guards_see_a_change_with_and_without_stamps(monkeypatch, supported):
     monkeypatch.setattr(fast_check, "is_supported", lambda: supported)
     model, x = Between(nn.LeakyReLU(0.1)).eval(), image()
-    fast = autolayout.optimize(model, x, strategy="channels_last")
+    fast = autolayout.optimize(model, x, strategy="channels_last", plan_after=None)
     fast(x), fast(x)
     assert not autolayout.fallbacks(fast)
     for each in (model, fast):

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import autolayout
-from autolayout.guards import state_guard
 from tests.capture.support import (
     Middle,
     around,
@@ -332,16 +331,6 @@ def test_a_copy_keeps_its_fast_path_and_its_guards(duplicate, monkeypatch):
     assert_one_graph(twin, capture)
     twin.config["gain"][0], scope["SHARED"]["gain"][0] = 2, 3
     torch.testing.assert_close(twin(x), around(twin, x, lambda h: h * 6))
-
-
-@torch.no_grad()
-def test_another_python_is_named(monkeypatch):
-    with mock.patch("autolayout.capture.python.state.versions", return_value="Python 3.3 and torch 1.0"):
-        fast, _ = captured(Middle(lambda h: h).eval(), sample())
-    fast.middle = lambda h: +h  # as another Python's bytecode would differ
-    fast(sample())
-    (reason,) = autolayout.fallbacks(fast)
-    assert reason == f"it was optimized under Python 3.3 and torch 1.0, and this is {state_guard.versions()}"
 
 
 PATCHES = {

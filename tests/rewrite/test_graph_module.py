@@ -12,8 +12,20 @@ import torch
 from torch import fx, nn
 
 import autolayout
-from autolayout.rewrite.module import install, runners
-from tests.support import CONV, Between, Net, assert_close, assert_fast, assert_same, conv, forced, image, norm
+from tests.support import (
+    CONV,
+    Between,
+    Net,
+    assert_close,
+    assert_fast,
+    assert_same,
+    conv,
+    forced,
+    image,
+    norm,
+    runners,
+    with_variants,
+)
 
 
 class Guarded(Net):
@@ -80,20 +92,22 @@ def test_an_edit_is_never_lost_in_silence(models):
     negate_output(fast.graph)
     fast.recompile()
     fast(image())
-    for duplicate in (copy.copy, copy.deepcopy, pickle.dumps):
-        with pytest.warns(autolayout.FallbackWarning, match="edits"):
+    for duplicate in (copy.copy, copy.deepcopy, pickle.dumps, autolayout.unwrap, torch.jit.script):
+        with pytest.raises(ValueError, match="edits"):
             duplicate(fast)
+    with pytest.raises(ValueError, match="edits"):
+        fast(image(size=4))  # another branch
     fast.stem[0].weight = nn.Parameter(-fast.stem[0].weight)
-    with pytest.warns(autolayout.FallbackWarning, match="edits"):
+    with pytest.raises(ValueError, match="edits"):
         fast(image())
 
 
 def test_a_plan_that_is_not_used_is_not_shown_and_cannot_be_edited(models):
     fast, twin = models
     variants = [dataclasses.replace(r.variant, enabled=False) for r in runners(fast)]
-    unused = install(twin, variants)
+    unused = with_variants(twin, variants)
     assert CONV not in unused.code and "conv2d" in unused.code
-    for model in (unused, install(twin, [])):
+    for model in (unused, with_variants(twin, [])):
         model.recompile()
         negate_output(model.graph)
         with pytest.raises(ValueError, match="own forward"):
@@ -172,7 +186,8 @@ def test_a_traced_model_keeps_its_plan_through_recompile_copy_and_pickle():
         copy.deepcopy(fast),
         torch.load(io.BytesIO(stream.getvalue()), weights_only=False),
     ):
-        assert_same(each, model, image())
+        for _ in range(2):
+            assert_same(each, model, image())
         assert_fast(each)
         assert any(runner.nbytes() for runner in runners(each))
 
@@ -181,16 +196,14 @@ def test_a_traced_model_keeps_its_plan_through_recompile_copy_and_pickle():
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("side", [0, 1], ids=["optimized", "original"])
 @torch.no_grad()
-def test_an_edit_to_a_traced_model_affects_one_object(side, nested):
+def test_an_edit_to_a_traced_model_affects_both_objects(side, nested):
     model, x = nn.Sequential(traced()).eval() if nested else traced(), image()
     both, want = [forced(model, x), model], model(x)
     edited = both[side][0] if nested else both[side]
     negate_output(edited.graph)
     edited.recompile()
-    for each in (both[side], copy.deepcopy(both[side]), forced(both[side], x)):
+    for each in (*both, *map(copy.deepcopy, both), forced(both[0], x)):
         assert_close(each(x), -want)
-    for each in (both[1 - side], copy.deepcopy(both[1 - side]), forced(both[1 - side], x)):
-        assert_close(each(x), want)
 
 
 @pytest.mark.slow

@@ -11,9 +11,7 @@ from torch.nn.utils import parametrize
 
 import autolayout
 from autolayout.copies.fingerprint import fingerprint
-from autolayout.rewrite import module
-from autolayout.rewrite.dispatch import dispatchers_of
-from tests.support import Net, assert_close, assert_fast, assert_same, conv, forced, image
+from tests.support import Net, assert_close, assert_fast, assert_same, conv, forced, image, runners
 
 
 def assert_ran_a_graph(model, method, twin):
@@ -41,28 +39,29 @@ def test_optimizing_again_replaces_one_methods_plan_and_keeps_the_others():
     forced(model, image(), inplace=True, method="features")
     for cache_weights in (True, False):
         forced(model, image(), inplace=True, cache_weights=cache_weights)
-    plans = {found.method: [v.cache_weights for v in found.variants] for found in dispatchers_of(model)}
+    plans = {r.variant.program.method: [r.variant.cache_weights] for r in runners(model) if not r.variant.is_part}
     assert plans == {"features": [True], "forward": [False]}
     for each in (model, pickle.loads(pickle.dumps(model))):
         for method in plans:
+            with torch.no_grad():
+                getattr(each, method)(image())
             assert_ran_a_graph(each, method, twin)
 
 
 @pytest.mark.parametrize("optimized", [False, True])
-def test_a_failed_transplant_changes_nothing(monkeypatch, optimized):
-    model, attach = Net().eval(), module.attach
-    twin, fast = copy.deepcopy(model), forced(model, image())
+def test_an_interruption_changes_nothing(monkeypatch, optimized):
+    model = Net().eval()
+    twin = copy.deepcopy(model)
     if optimized:
-        module.transplant(fast, model)
+        forced(model, image(), inplace=True)
     before, kind, keys = fingerprint(model), type(model), [list(vars(each)) for each in model.modules()]
 
     def interrupted(*args):
-        attach(*args)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(module, "attach", interrupted)
+    monkeypatch.setattr("autolayout.pipeline.run.optimize_record", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        module.transplant(fast, model)
+        forced(model, image(), inplace=True)
     assert before.difference(fingerprint(model)) is None and type(model) is kind
     assert [list(vars(each)) for each in model.modules()] == keys
     assert_same(model, twin, image())
@@ -83,16 +82,16 @@ def test_unwrap_gives_the_users_class_over_the_same_weights(planned):
 
 
 def test_unwrap_of_a_parent_and_of_a_wrapped_forward(planned):
-    fast = copy.deepcopy(planned)
+    fast, x = copy.deepcopy(planned), image()
+    plain = autolayout.unwrap(nn.Sequential(fast))
+    assert type(plain[0]) is Net and b"autolayout" not in pickle.dumps(plain)
     fast.saved_forward = fast.forward  # as accelerate's hooks do
     fast.forward = functools.partial(lambda self, x: -self.saved_forward(x), fast)
-    plain = autolayout.unwrap(nn.Sequential(fast))
-    x = image()
-    with torch.no_grad(), autolayout.coverage() as seen:
-        got = plain(x)
-    assert type(plain[0]) is Net and seen.optimized == 0
-    with torch.no_grad():
-        assert_close(got, -planned(x))
+    for each in (fast, copy.deepcopy(fast)):
+        with torch.no_grad(), autolayout.coverage() as seen:
+            got = each(x)
+        assert seen.optimized == seen.total > 0
+        assert_close(got, -plain(x).detach())
 
 
 @pytest.mark.parametrize("value", [Net(), None, "model"], ids=["module", "none", "text"])

@@ -1,11 +1,10 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import pytest
 import torch
 
-from autolayout.sandbox.compare import condensed, distance, errors_by_tensor, gradient_limit, is_transparent
+from autolayout.sandbox.compare import condensed, distance, errors_by_tensor, gradient_limit
 
 
 class Slotted:
@@ -62,12 +61,6 @@ def test_strides_count_only_when_asked_for():
     x = torch.randn(2, 3, 4, 5)
     other = x.contiguous(memory_format=torch.channels_last)
     assert (distance(other, x), distance(other, x, strides=True)) == (0, math.inf)
-
-
-def test_only_what_is_wholly_compared_is_transparent():
-    x = torch.ones(2)
-    assert is_transparent((Slotted(x), None, "text", [], np.ones(2)))
-    assert not is_transparent((x, lambda: x)) and not is_transparent(iter([x])) and not is_transparent(None)
 
 
 def test_a_large_gradient_does_not_hide_a_wrong_small_one():

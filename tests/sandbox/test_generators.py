@@ -9,7 +9,7 @@ import pytest
 import torch
 from numpy.random import rand as renamed
 
-from autolayout.sandbox.generators import generators_kept, random_state, run_noting_draws, seed
+from autolayout.sandbox.generators import generators_kept, own_draws, random_state, seed
 from tests.support import Between, assert_fast, forced, image
 
 CPU = torch.device("cpu")
@@ -39,52 +39,35 @@ def loader(draw=None):
         thread.join()
 
 
-def on_another_thread(draw, drawn):
-    thread = threading.Thread(target=lambda: drawn.append(draw()))
-    thread.start()
-    thread.join()
+OPERATORS = {
+    "dropout": lambda x: torch.nn.functional.dropout(x, 0.5),
+    "fused dropout": lambda x: torch.native_dropout(x, 0.5, True)[0],
+    "rand": lambda x: torch.rand(x.shape),
+    "randn_like": torch.randn_like,
+    "randint": lambda x: torch.randint(9, x.shape),
+    "randperm": lambda x: torch.randperm(len(x)),
+    "bernoulli": lambda x: torch.empty_like(x).bernoulli_(0.5),
+    "multinomial": lambda x: x.multinomial(9),
+}
 
 
-@pytest.mark.parametrize("theirs", DRAWS)
-@pytest.mark.parametrize("ours", [None, "python", "numpy", "torch"])
-def test_a_generator_that_the_model_does_not_use_is_neither_seeded_nor_rewound(ours, theirs):
-    drawn, x = [], torch.ones(1, 1, 2, 2)
-    ours = None if ours == theirs.split()[0] else ours
-
-    def model():
-        on_another_thread(DRAWS[theirs], drawn)
-        torch.nn.functional.scaled_dot_product_attention(x, x, torch.nn.functional.dropout(x, training=False))
-        return DRAWS[ours]() if ours else None
-
-    with loader():
-        with generators_kept(CPU):
-            run_noting_draws(model)
-            results = []
-            for _ in range(2):
-                seed(CPU)
-                results.append((model(), random_state(CPU)))
-        for _ in range(4):
-            on_another_thread(DRAWS[theirs], drawn)
-    assert results[0] == results[1]
-    assert len(set(drawn)) == len(drawn)
+@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("alone", [False, True])
+def test_draws_repeat_after_seeding_and_leave_the_global_generator_alone(name, alone):
+    x, before, results = torch.ones(64), torch.get_rng_state(), []
+    with contextlib.nullcontext() if alone else loader(), generators_kept(CPU):
+        for run in range(2):
+            seed(CPU)
+            seeded = random_state(CPU)
+            with own_draws(is_first_run=not run):
+                results.append((OPERATORS[name](x), OPERATORS[name](x)))
+            assert random_state(CPU) != seeded
+            assert alone or torch.equal(torch.get_rng_state(), before)
+    assert torch.equal(results[0][0], results[1][0]) and not torch.equal(*results[0])
+    assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("draw", [*DRAWS.values(), lambda: torch.manual_seed(5)])
-@pytest.mark.parametrize("raises", [False, True])
-def test_the_models_own_draws_are_undone(draw, raises):
-    def model():
-        draw()
-        if raises:
-            raise KeyError
-
-    before = random_state(CPU)
-    with loader(), contextlib.suppress(KeyError), generators_kept(CPU):
-        run_noting_draws(model)
-        seed(CPU)
-    assert random_state(CPU) == before
-
-
-@pytest.mark.parametrize(("theirs", "training"), [("python", True), ("numpy", True), ("torch", False)])
+@pytest.mark.parametrize(("theirs", "training"), [("python", True), ("numpy", True), ("torch", False), ("torch", True)])
 def test_a_loader_never_repeats_itself_during_optimize(theirs, training):
     model, x = Between(torch.nn.Dropout()).train(training), image()
     before = torch.get_rng_state()

@@ -4,7 +4,7 @@ from torch import nn
 
 from autolayout.sandbox.sizes import resized, second_size
 from autolayout.sandbox.subject import Workload
-from tests.support import conv, image
+from tests.support import conv, forced, image, plan_of
 
 
 def workload(model, *args):
@@ -41,18 +41,41 @@ def test_a_batch_that_indices_may_point_into_only_grows():
     assert len(x[index]) == 2
 
 
+def graph_calls(model, x):
+    whole = workload(model, x)
+    return whole.only(whole.watch().calls)
+
+
+def shapes(calls):
+    return [args[0].shape for _, (args, _) in calls.module_calls]
+
+
 def test_a_model_with_a_fixed_resolution_gets_another_batch():
     model = nn.Sequential(conv(), nn.Flatten(), nn.Linear(8 * 12 * 12, 2))
-    assert second_size(workload(model, image())).arguments[0][0].shape == (3, 8, 12, 12)
+    assert shapes(second_size(graph_calls(model, image()), [])) == [(3, 8, 12, 12)]
 
 
 def test_a_model_with_one_size_has_no_second():
-    assert second_size(workload(nn.Sequential(conv(), nn.Flatten(0), nn.Linear(2 * 8 * 144, 2)), image())) is None
+    model = nn.Sequential(conv(), nn.Flatten(0), nn.Linear(2 * 8 * 144, 2))
+    assert second_size(graph_calls(model, image()), []) is None
 
 
 def test_a_recorded_size_is_preferred():
-    recorded = [((image(),), {}), ((image(5),), {})]
-    assert second_size(workload(conv(), image()), recorded).arguments is recorded[1]
+    model = conv()
+    recorded = [graph_calls(model, image()), graph_calls(model, image(5))]
+    assert shapes(second_size(graph_calls(model, image()), [], recorded)) == [(5, 8, 12, 12)]
+
+
+def test_a_size_that_takes_another_branch_is_passed_over_without_running_that_branch(capsys):
+    class Warns(nn.Sequential):
+        def forward(self, x):
+            if x.shape[-1] != 12:
+                print("unusual size")
+            return super().forward(x)
+
+    fast = forced(Warns(conv()).eval(), image())
+    assert plan_of(fast)["calls"][0]["second_size"]["inputs"] == ["float32[3,8,12,12]"]
+    assert not capsys.readouterr().out
 
 
 def test_a_subclass_is_resized_and_a_sample_without_tensors_is_not():

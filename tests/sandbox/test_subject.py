@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from autolayout.sandbox import inputs
-from autolayout.sandbox.subject import Workload, expose_errors
+from autolayout.sandbox.subject import Workload, perturb_weights
 from tests.support import Net, conv, image
 
 
@@ -30,9 +30,9 @@ def test_only_values_that_hide_errors_are_replaced():
     model = nn.Sequential(conv(), nn.BatchNorm2d(8))
     nn.init.zeros_(model[1].weight)
     kernel = model[0].weight.clone()
-    assert expose_errors(model)
+    assert perturb_weights(model)
     assert model[1].weight.min() > 0 and model[1].running_mean.all() and model[1].running_var.std() > 0
-    assert torch.equal(model[0].weight, kernel) and not expose_errors(model)
+    assert torch.equal(model[0].weight, kernel) and not perturb_weights(model)
 
 
 @pytest.mark.parametrize(

@@ -145,8 +145,8 @@ def test_the_second_size_is_raced_and_reported(timer):
 
 def test_a_plan_that_is_slower_at_the_second_size_is_kept_to_the_samples(timer):
     timer.offer("mine", lambda x: 50.0 if len(x) == 2 else 300.0)
-    first = optimized()
-    for fast in (first, optimized(plan=autolayout.report_of(first))):
+    first = optimized(plan_after=None)
+    for fast in (first, optimized(plan=autolayout.report_of(first), plan_after=None)):
         assert plan_of(fast)["applied"] and "sample's size only" in plan_of(fast)["reason"]
         assert runs_a_kernel(timer, fast, image())
         with pytest.warns(autolayout.FallbackWarning, match="size"):

@@ -12,7 +12,6 @@ from torch.nn.utils import prune
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import autolayout
-from autolayout.rewrite.module import runners
 from tests.support import (
     Between,
     Net,
@@ -24,6 +23,7 @@ from tests.support import (
     image,
     operators,
     optimized_pair,
+    runners,
 )
 
 

@@ -10,6 +10,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
+from autolayout.core.modules import original_of
 from autolayout.core.objects import MISSING
 from autolayout.guards.fast_check import FastCheck, version_of
 from autolayout.guards.inspection import Inspector
@@ -82,7 +85,7 @@ class MutationTracker:
         self._histories: dict[int, dict[str, _History]] = defaultdict(dict)
 
     def __contains__(self, value: object) -> bool:
-        return id(value) in self._entries
+        return id(original_of(value)) in self._entries
 
     def has_noted(self, read: Read) -> bool:
         """Return whether ``note`` has had this Read."""
@@ -103,7 +106,7 @@ class MutationTracker:
         """Take in some objects, and all that the loads so far lead to from them."""
         stack, names = list(values), self.reads.names
         while stack:
-            value = stack.pop()
+            value = original_of(stack.pop())
             if id(value) in self._entries or atom_text(value) is not None:
                 continue
             info, fast_check = self._inspect(value)
@@ -164,6 +167,11 @@ class MutationTracker:
         self.may_have_changed = False
         self.time += 1
         return self.time
+
+    def may_outlast(self, model: nn.Module) -> bool:
+        """Return whether the run may have changed anything but attributes of the model's own modules."""
+        changed = self._histories.keys() - {id(original_of(module)) for module in model.modules()}
+        return any(map(self._histories.get, changed)) or any(entry.info.problem for entry in self._entries.values())
 
     def change_in(self, walk: Walk, names: set[str], entered: int, left: int) -> Change | None:
         """Return a change that concerns the call between two times, whose state ``walk`` describes as it is now."""

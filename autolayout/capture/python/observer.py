@@ -70,8 +70,6 @@ class Observer:
             self.stand_ins.lift()
             while self._functions:
                 self._functions.pop().restore()
-        if self.error is not None:
-            raise self.error
 
     def _note(self, read: Read, frame: FrameType) -> None:
         reads = self.tracer.frame.reads

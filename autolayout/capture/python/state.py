@@ -12,7 +12,7 @@ from autolayout.core.modules import Replacement
 from autolayout.guards.object_info import class_name
 from autolayout.guards.snapshot import Walk, path_of
 from autolayout.guards.sources import ATTRIBUTE, CODE, COMPARES_OBJECTS, MAKES_TEXT, Read, Reads
-from autolayout.guards.state_guard import AssumedState, versions, walk_from
+from autolayout.guards.state_guard import AssumedState, walk_from
 
 
 class Unguardable(Exception):
@@ -108,4 +108,4 @@ def assumed_state(frame: Frame, mutations: MutationTracker) -> AssumedState:
         walk, _ = walk_from(frame.module, reads, outside, hidden)
     _check_objects(frame, walk, reads, mutations)
     _check_code(frame, walk)
-    return AssumedState(reads, walk.nodes, outside, hidden, _users_names(frame), versions())
+    return AssumedState(reads, walk.nodes, outside, hidden, _users_names(frame))

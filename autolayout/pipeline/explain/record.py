@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from torch import nn
 
 from autolayout.capture.program import info
 from autolayout.core.modules import base_class
@@ -18,7 +20,7 @@ from autolayout.pipeline.replay import architecture_id, describe_call, inputs_of
 from autolayout.plan.records import ORIGINAL
 from autolayout.profiling import clock
 from autolayout.profiling.records import Profile
-from autolayout.report.schema import FORMAT
+from autolayout.report.schema import FORMAT, SECTIONS
 from autolayout.verify.race import ONE_LINER, ORIGINAL_MODEL, PLAN, Race
 
 
@@ -167,3 +169,46 @@ def optimize_record(results: Sequence[ModeResult], after: Profile, strategy: str
         "seconds": round(clock.now() - start, 2),
     }
     return {**record, "speedup": _verdict(main)["speedup"], "plan": plan}
+
+
+def unplanned_record(model: nn.Module) -> dict[str, Any]:
+    """Return the record of a model that has no plan yet."""
+    reason = "No call has been planned yet, so the model runs its own code."
+    parameters = sum(weight.numel() for weight in model.parameters() if not nn.parameter.is_lazy(weight))
+    return {
+        **dict.fromkeys(("command", "mode", "after", "speedup", "structure", "trace")),
+        "format": FORMAT,
+        "kind": "optimize",
+        "model": {"name": base_class(model).__name__, "parameters": parameters},
+        "environment": {},
+        "before": {"measured": False, "reason": "no call has been planned yet"},
+        "steps": [],
+        "plan": {"applied": False, "reason": reason, "modes": {}, "calls": [], **{name: [] for name in SECTIONS}},
+    }
+
+
+def calls_in(record: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return the calls that a record's plan covers. One without a list of them has ``forward`` in each of its modes."""
+    plan = record["plan"]
+    by_mode = [{"mode": mode, **outcome} for mode, outcome in plan.get("modes", {}).items()]
+    return [{"method": "forward", "convolutions": None, **call} for call in plan.get("calls") or by_mode]
+
+
+def merged_record(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Return the first of some records of one model, with the calls of the others added to its own."""
+    main, *others = records
+    if not others:
+        return main
+    calls, modes = calls_in(main), dict(main["plan"]["modes"])
+    sections = {name: list(main["plan"].get(name, ())) for name in SECTIONS}
+    for record in others:
+        plan = record["plan"]
+        for call in calls_in(record):
+            own = {name: [item for item in plan.get(name, ()) if item["mode"] == call["mode"]] for name in SECTIONS}
+            details = call.get("details") or own
+            call = {**call, "structure": call.get("structure") or record["structure"], "details": details}
+            if call["mode"] not in modes:  # the details of the first call in each mode are the plan's own lists
+                modes[call["mode"]], call["details"] = plan["modes"][call["mode"]], None
+                sections = {name: items + details[name] for name, items in sections.items()}
+            calls.append(call)
+    return {**main, "plan": {**main["plan"], **sections, "modes": modes, "calls": calls}}

@@ -1,5 +1,6 @@
 """Calls that mean the same as the sample keep the fast path. The others run the model's own code, and say why."""
 
+import copy
 import functools
 import itertools
 import os
@@ -17,10 +18,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import autolayout
-from autolayout.rewrite import refusal, relayout
+from autolayout.rewrite import fallbacks, relayout
 from autolayout.rewrite.coverage import coverage
-from autolayout.rewrite.dispatch import dispatchers_of
-from tests.support import Between, assert_close, assert_same, conv, forced, image, norm, optimized_pair
+from autolayout.rewrite.plan_table import table_of
+from tests.support import Between, assert_close, assert_same, conv, forced, image, norm, optimized_pair, runners
 
 pytestmark = pytest.mark.filterwarnings("error::autolayout.FallbackWarning")
 
@@ -33,7 +34,7 @@ def assert_runs_fast(fast, twin, *args, **kwargs):
 
 
 def warning_of(fast, call):
-    vars(fast)["_autolayout"].log.warn = True
+    table_of(fast).log.warn = True
     with pytest.warns(autolayout.FallbackWarning) as caught:
         call()
     return str(caught[0].message)
@@ -158,7 +159,12 @@ def test_methods_and_kinds_of_call_coexist_also_in_a_pickle():
     with autolayout.record(model) as recording:
         wanted = [call(model) for call in calls]
     fast = pickle.loads(pickle.dumps(forced(model, recording)))
-    assert {each.method: len(each.variants) for each in dispatchers_of(fast)} == {"forward": 1, "decode": 2}
+    assert_close([call(fast) for call in calls], wanted)
+    assert sorted(r.variant.program.method for r in runners(fast) if r.module is autolayout.unwrap(fast)) == [
+        "decode",
+        "decode",
+        "forward",
+    ]
     with coverage() as seen:
         assert_close([call(fast) for call in calls], wanted)
     assert seen.optimized == seen.total == 4
@@ -234,7 +240,7 @@ def test_layouts_are_bounded_and_are_not_pickled():
         assert_runs_fast(fast, twin, image(8, size=8).permute(order))
     assert "too many" in warning_of(fast, lambda: assert_same(fast, twin, image(8, size=8).permute(orders[-1])))
     assert_runs_fast(fast, twin, image())
-    assert [len(each.runners) for each in dispatchers_of(pickle.loads(pickle.dumps(fast)))] == [1]
+    assert len(list(runners(copy.deepcopy(fast)))) == 1
 
 
 # What a graph cannot see in its arguments
@@ -343,19 +349,19 @@ def test_a_recomputation_takes_the_path_of_its_forward_pass(trainable, counted):
             run("backward", output.square().mean().backward, retain_graph=True)
         return [weight.grad for weight in model.parameters()]
 
-    x = image()
+    x, table_of(trainable[0]).log.warn = image(), False
     assert_close(*map(step, trainable))
 
 
 def test_a_frozen_model_passes_gradients_to_whatever_starts_to_need_them():
     prompt = torch.zeros(8, 1, 1)
     model = Between(nn.Tanh()).eval().requires_grad_(False)
-    plain = forced(model, image())
-    model.middle.register_forward_hook(lambda module, args, output: output + prompt)
-    hooked, x = forced(model, image()), image()
+    plain, other = forced(model, image()), copy.deepcopy(model)
+    other.middle.register_forward_hook(lambda module, args, output: output + prompt)
+    hooked, x = forced(other, image()), image()
     plain(x)
     prompt.requires_grad_()
-    warning_of(hooked, lambda: assert_close(gradients(hooked(x), [prompt]), gradients(model(x), [prompt])))
+    warning_of(hooked, lambda: assert_close(gradients(hooked(x), [prompt]), gradients(other(x), [prompt])))
     for tensor in (x, model.first.weight):
         tensor.requires_grad_()
         warning_of(plain, lambda t=tensor: assert_close(gradients(plain(x), [t]), gradients(model(x), [t])))
@@ -436,24 +442,24 @@ def test_a_child_forked_while_a_thread_counts_a_fallback_can_count_its_own():
             time.sleep(0.05)
             return 0
 
-    log = refusal.FallbackLog()
+    log = fallbacks.FallbackLog()
     log.warn = False
-    thread = threading.Thread(target=log.add, args=(Slow(),))
+    thread = threading.Thread(target=log.add, args=(fallbacks.Refusal(Slow()),))
     thread.start()
     counting.wait()
     child = os.fork()
     if not child:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(10)
-        log.add("a reason")
+        log.add(fallbacks.Refusal("a reason"))
         os._exit(0)
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
 
 
 def test_the_log_stays_small_however_many_values_are_passed():
-    log = refusal.FallbackLog()
+    log = fallbacks.FallbackLog()
     log.warn = False
     for index in range(1000):
-        log.add(f"argument name is {index}")
+        log.add(fallbacks.Refusal(f"argument name is {index}"))
     assert log.counts.total() == 1000 and len(log.counts) == 101
