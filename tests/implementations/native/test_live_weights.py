@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from autolayout.rewrite.module import runners
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
@@ -15,7 +16,6 @@ from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.ops.live_convolution import convolve_live, live_weights
 from autolayout.implementations.native.planner import executable, region
 from autolayout.implementations.patterns.geometry import Geometry, pointwise
-from autolayout.rewrite.module import runners
 from tests.implementations.native.test_kernels import (
     assert_like,
     channels,
