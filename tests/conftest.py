@@ -8,6 +8,7 @@ from autolayout.implementations import registry
 
 pytest.register_assert_rewrite("tests.support")
 os.environ["AUTOLAYOUT_STRICT"] = "1"  # a bug of ours raises, in child processes too
+os.environ["AUTOLAYOUT_CACHE"] = "0"  # no test or child process touches the user's cache, or depends on another test
 
 
 def pytest_itemcollected(item):
