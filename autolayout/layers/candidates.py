@@ -41,7 +41,7 @@ def cut(
         implementations: Those to match, in order of preference.
         root: The module that the Program belongs to.
         untouchable: The paths of the modules that must stay as written.
-        cache_weights: Whether implementations may keep derived weights.
+        cache_weights: Whether implementations may keep prepacked weights.
     """
     analysis, cache = Analysis(program, untouchable.__contains__), WeightCache(root, cache_weights)
     types = {path: base_class(module) for path, module in root.named_modules(remove_duplicate=False)}
@@ -107,7 +107,7 @@ def refusal(partition: Partition, layer: Layer, choice: Choice, root: nn.Module,
         layer: One of its layers.
         choice: The layout and the implementation.
         root: The module that the graph belongs to.
-        cache: Where derived weights would go. Nothing is added to it.
+        cache: Where prepacked weights would go. Nothing is added to it.
     """
     analysis = partition.analysis
     if choice.implementation == TORCH:

@@ -16,7 +16,7 @@ from autolayout.plan.records import CHANNELS_LAST, LAYOUTS, Candidate
 from autolayout.profiling import clock
 
 logger = logging.getLogger(__name__)
-_HELD_WEIGHT_BYTES = 32 << 20  # with more derived weights than this in memory, the losers so far are dropped
+_HELD_WEIGHT_BYTES = 32 << 20  # with more prepacked weights than this in memory, the losers so far are dropped
 _LEAST_SHARE = 0.1  # of a measured time, however negative an implementation's unseen_us is
 
 

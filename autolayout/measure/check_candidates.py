@@ -56,7 +56,7 @@ class BuiltCandidate:
         choice: The choice, with the tuning and the ``reconvert`` that the trial found.
         task: One step of the layer, including the conversion that its result needs.
         value: The layer's value, with the strides that this candidate gives it.
-        cache: Its derived weights.
+        cache: Its prepacked weights.
     """
 
     choice: Choice

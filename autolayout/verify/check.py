@@ -40,7 +40,7 @@ class Verdict:
         unchecked: What could not be compared, because rounding alone changes it beyond recognition.
         fallbacks: Why graphs did not run on the sample, if some did not.
         second_fallbacks: The same at the second size.
-        cached_bytes: The size of the plan's derived weights.
+        cached_bytes: The size of the plan's prepacked weights.
     """
 
     problem: str | None = None
