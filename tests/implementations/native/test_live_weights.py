@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from autolayout.rewrite.module import runners
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
@@ -26,7 +25,7 @@ from tests.implementations.native.test_kernels import (
     one_thread,  # noqa: F401
     runs,
 )
-from tests.support import assert_close, assert_fast, conv, forced, image, norm, operators
+from tests.support import assert_close, assert_fast, conv, forced, image, norm, operators, runners
 
 pytestmark = pytest.mark.skipif(library.why_unavailable() is not None, reason=str(library.why_unavailable()))
 # Whether it has a bias, a norm, a gain, an offset and a residual, and whether the weight is in channels_last.
@@ -102,7 +101,7 @@ def late_layers():
 
 
 def cache_of(fast):
-    return next(runners(fast)).cache
+    return next(iter(runners(fast))).cache
 
 
 def torch_products(fast, x):
