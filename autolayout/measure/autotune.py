@@ -30,7 +30,7 @@ from autolayout.profiling import clock
 from autolayout.profiling.records import LabelCost
 from autolayout.sandbox.subject import Workload, perturb_weights
 
-__all__ = ["Job", "Tuning", "autotune"]
+__all__ = ["Job", "SearchSpace", "autotune"]
 
 logger = logging.getLogger(__name__)
 _TUNING_RUNS = 2  # tuning takes about as long as timing this many candidates
@@ -39,7 +39,7 @@ _CONVERSIONS_S = 1.0  # conversions may be timed for this long after the budget 
 
 
 @dataclass(frozen=True)
-class Tuning:
+class SearchSpace:
     """One graph's layers and tensors, as the planner wants them.
 
     Attributes:
@@ -57,7 +57,7 @@ class Tuning:
     timed: bool
 
 
-def autotune(workload: Workload, jobs: Sequence[Job], budget_s: float | None, progress: Progress) -> list[Tuning]:
+def autotune(workload: Workload, jobs: Sequence[Job], budget_s: float | None, progress: Progress) -> list[SearchSpace]:
     """Try every candidate that could be chosen. With a budget, time those that the profile points to.
 
     Args:
@@ -67,7 +67,7 @@ def autotune(workload: Workload, jobs: Sequence[Job], budget_s: float | None, pr
         progress: Advances once for each layer.
 
     Returns:
-        One Survey for each job.
+        One SearchSpace for each job.
     """
     timed = budget_s is not None
     progress.stage(
@@ -76,7 +76,7 @@ def autotune(workload: Workload, jobs: Sequence[Job], budget_s: float | None, pr
     model = workload.copy()
     perturb_weights(model)
     with toolkit.compile_limit():
-        graphs = [_Graph(job, model.get_submodule(job.partition.program.module)) for job in jobs]
+        graphs = [_JobState(job, model.get_submodule(job.partition.program.module)) for job in jobs]
         if timed:
             step_us = sum(charge.time_us for job in jobs for charge in (job.charges or {}).values())
             for graph in graphs:
@@ -88,16 +88,16 @@ def autotune(workload: Workload, jobs: Sequence[Job], budget_s: float | None, pr
     logger.info("tried the layers with %.1f s left, and %.1f s of compiling", budget.left_s(), budget.compiled_s)
 
     costs = ConversionCosts(workload.device, workload.training)
-    tunings = [graph.untimed_tuning(costs) for graph in graphs]
+    spaces = [graph.untimed_space(costs) for graph in graphs]
     if not timed:
-        return tunings
+        return spaces
     deadline = clock.now() + max(budget.left_s(), 0.0) + _CONVERSIONS_S
     costs.measure(lambda: clock.now() < deadline)
-    return [graph.timed_tuning(untimed, costs) for graph, untimed in zip(graphs, tunings, strict=True)]
+    return [graph.timed_space(untimed, costs) for graph, untimed in zip(graphs, spaces, strict=True)]
 
 
 @dataclass
-class _Graph:
+class _JobState:
     """What is known about one job's layers while they are being tried."""
 
     job: Job
@@ -150,7 +150,7 @@ class _Graph:
 
         return self.partition.values(price)
 
-    def untimed_tuning(self, costs: ConversionCosts) -> Tuning:
+    def untimed_space(self, costs: ConversionCosts) -> SearchSpace:
         options = {}
         for layer in self.partition.layers:
             meta, output_cost_us = tensor_meta(layer.output), 0.0
@@ -161,9 +161,9 @@ class _Graph:
                 tuple(found), layer.is_convolution, 0.0, output_cost_us, "the strategy takes no timings"
             )
         values = self._values(costs)
-        return Tuning(options, values, dict(options), values, timed=False)
+        return SearchSpace(options, values, dict(options), values, timed=False)
 
-    def timed_tuning(self, untimed: Tuning, costs: ConversionCosts) -> Tuning:
+    def timed_space(self, untimed: SearchSpace, costs: ConversionCosts) -> SearchSpace:
         options = {layer.name: self._timed(layer, untimed.options[layer.name]) for layer in self.partition.layers}
         return dataclasses.replace(untimed, options=options, values=self._values(costs), timed=True)
 
@@ -179,7 +179,7 @@ class _Graph:
         return rule_out(Candidates(untimed.candidates, note=note), lambda choice: choice != AS_WRITTEN, note)
 
 
-def _kinds(graphs: Sequence[_Graph]) -> dict[str, Kind]:
+def _kinds(graphs: Sequence[_JobState]) -> dict[str, Kind]:
     """Return the kinds of layer that are worth timing, by their signatures."""
     kinds: dict[str, Kind] = {}
     for graph in graphs:
@@ -193,7 +193,7 @@ def _kinds(graphs: Sequence[_Graph]) -> dict[str, Kind]:
 
 
 class _Benchmarks:
-    """Holds one contest for each distinct layer. On a GPU, several wait to be timed in one profiler session."""
+    """Holds one benchmark for each distinct layer. On a GPU, several wait to be timed in one profiler session."""
 
     def __init__(self, workload: Workload, budget: Budget) -> None:
         self._workload, self._budget = workload, budget
@@ -201,8 +201,8 @@ class _Benchmarks:
         self._untimed: dict[str, LayerBenchmark] = {}
         self._waiting: list[LayerBenchmark] = []
 
-    def run(self, graphs: Sequence[_Graph], progress: Progress) -> None:
-        """Fill in each graph's ``contests`` and ``converted``, layer by layer."""
+    def run(self, graphs: Sequence[_JobState], progress: Progress) -> None:
+        """Fill in each graph's ``benchmarks`` and ``converted``, layer by layer."""
         for graph in graphs:
             for layer in graph.partition.layers:
                 progress.advance()
@@ -217,7 +217,7 @@ class _Benchmarks:
                 graph.benchmarks[layer.name] = self._benchmark(graph, layer)
             self._time_waiting()
 
-    def _benchmark(self, graph: _Graph, layer: Layer) -> LayerBenchmark:
+    def _benchmark(self, graph: _JobState, layer: Layer) -> LayerBenchmark:
         job, inputs = graph.job, [graph.arriving(value) for value in layer.inputs]
         offered, wanted, rounds = graph.offers[layer.name], job.wanted.get(layer.name), 0
         if layer.name in graph.worth:

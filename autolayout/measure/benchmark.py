@@ -24,7 +24,7 @@ class LayerBenchmark:
     """One layer's candidates, which gain their times and their reasons for being unavailable as it goes on.
 
     Args:
-        trial: Checks the candidates.
+        checker: Checks the candidates.
         offered: The candidates, with the layer as written first.
 
     Attributes:
@@ -32,16 +32,16 @@ class LayerBenchmark:
         converted: The layer's value as a channels_last candidate returns it; None if none has passed.
     """
 
-    def __init__(self, trial: CandidateCheck, offered: Sequence[Candidate]) -> None:
+    def __init__(self, checker: CandidateCheck, offered: Sequence[Candidate]) -> None:
         self.candidates = list(offered)
         self.converted: Any = None
-        self._trial: CandidateCheck = trial
+        self._checker: CandidateCheck = checker
         self._rounds = 0
         self._held: dict[int, BuiltCandidate] = {}  # by their places among the candidates
         self._timings: dict[int, clock.Timing] = {}
 
     def try_in_order(self, preferences: Sequence[Sequence[int]]) -> None:
-        """For each list of places, try the candidates only until one passes. The layer as written needs no trial."""
+        """For each list of places, try the candidates only until one passes. The layer as written needs no check."""
         for places in preferences:
             for place in places:
                 if place == 0 or self._try(place):
@@ -61,20 +61,20 @@ class LayerBenchmark:
         return any(candidate.unavailable == OUT_OF_MEMORY for candidate in self.candidates)
 
     def held_bytes(self) -> int:
-        return self._trial.operands.nbytes() + sum(built.cache.nbytes() for built in self._held.values())
+        return self._checker.operands.nbytes() + sum(built.cache.nbytes() for built in self._held.values())
 
     def _try(self, place: int) -> bool:
         if self.candidates[place].unavailable:
             return False
         try:
             if not self._held:
-                self._held[0] = self._trial.original()
+                self._held[0] = self._checker.original()
         except Rejected as reason:
             for other in range(1, len(self.candidates)):
                 self._rule_out(other, reason)
             return False
         try:
-            built = self._held[place] = self._trial.check(self.candidates[place].choice, self._rounds)
+            built = self._held[place] = self._checker.check(self.candidates[place].choice, self._rounds)
         except Rejected as reason:
             self._rule_out(place, reason)
             return False
@@ -86,7 +86,7 @@ class LayerBenchmark:
     def _rule_out(self, place: int, reason: Rejected) -> None:
         candidate = self.candidates[place]
         if candidate.unavailable is None:
-            logger.debug("%s is ruled out for %s: %s", candidate.choice, self._trial.layer.name, reason)
+            logger.debug("%s is ruled out for %s: %s", candidate.choice, self._checker.layer.name, reason)
             self.candidates[place] = dataclasses.replace(candidate, unavailable=str(reason))
 
     def _drop(self, places: set[int]) -> None:
@@ -115,9 +115,9 @@ class LayerBenchmark:
             if not self.needs_timing():
                 return
             try:
-                return self.note(clock.compare_all([self.comparison()], self._trial.workload.device)[0])
+                return self.note(clock.compare_all([self.comparison()], self._checker.workload.device)[0])
             except Exception as error:
-                swallowed(logger, error, f"timing {self._trial.layer.name}")
+                swallowed(logger, error, f"timing {self._checker.layer.name}")
             for place in self._held.keys() - {0}:
                 try:
                     self._held[place].task()
@@ -138,15 +138,15 @@ class LayerBenchmark:
         """Give the candidates their times, and free all that was held."""
         for place, timing in self._timings.items():
             candidate = self.candidates[place]
-            entry = self._trial.entry(candidate.choice)
+            entry = self._checker.entry(candidate.choice)
             time_us = max(timing.time_us + (entry.unseen_us if entry else 0.0), _LEAST_SHARE * timing.time_us)
             self.candidates[place] = dataclasses.replace(candidate, time_us=time_us, noise_us=timing.noise_us)
         self._drop(set(self._held))
-        del self._trial
+        del self._checker
 
 
 def time_together(benchmarks: Sequence[LayerBenchmark], device: torch.device) -> None:
-    """Time and finish some contests after their ``try_all``. On a GPU they share one profiler session."""
+    """Time and finish some benchmarks after their ``try_all``. On a GPU they share one profiler session."""
     open_benchmarks = [benchmark for benchmark in benchmarks if benchmark.needs_timing()]
     if devices.of(device).launches_kernels and len(open_benchmarks) > 1:
         try:

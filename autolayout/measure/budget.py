@@ -11,7 +11,7 @@ from autolayout.measure import priorities
 from autolayout.profiling import clock
 
 logger = logging.getLogger(__name__)
-COMPILE_S = 90.0  # for each survey; compiling beyond that is paid from the seconds for timing
+COMPILE_S = 90.0  # for each call; compiling beyond that is paid from the seconds for timing
 _USUAL_FIRST_RUN_S, _USUAL_SLOWDOWN = 0.05, 3  # a first run may take this long, plus so many times the original's
 _ROUNDS = 6  # about how often a timed candidate runs
 _OVERHEAD_US = 2_000.0  # of building and checking one

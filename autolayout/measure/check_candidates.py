@@ -50,10 +50,10 @@ def rejection(error: Exception, doing: str) -> Rejected:
 
 @dataclass(frozen=True)
 class BuiltCandidate:
-    """A candidate that has passed its trial, ready to be timed.
+    """A candidate that has passed its check, ready to be timed.
 
     Attributes:
-        choice: The choice, with the tuning and the ``reconvert`` that the trial found.
+        choice: The choice, with the tuning and the ``reconvert`` that the check found.
         task: One step of the layer, including the conversion that its result needs.
         value: The layer's value, with the strides that this candidate gives it.
         cache: Its prepacked weights.
@@ -186,7 +186,7 @@ class CandidateCheck:
             if workload.training and leaves:
                 torch.autograd.grad(leaves[0], leaves[0], leaves[0].detach())
 
-        # The survey switches gradients off once for all tasks, so that entering a context is not timed.
+        # ``autotune`` switches gradients off once for all tasks, so that entering a context is not timed.
         run = step if workload.training or workload.autocast is not None else bare_step
         overhead = empty_step if run is step else None
         if any(info(node).random for node in self.layer.nodes):

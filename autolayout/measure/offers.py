@@ -18,7 +18,7 @@ from autolayout.weights.cache import WeightCache
 
 @dataclass(frozen=True)
 class Job:
-    """One graph to survey.
+    """One graph to autotune.
 
     Attributes:
         partition: Its layers.

@@ -118,7 +118,7 @@ def check_pins_held(results: Sequence[ModeResult], pins: Mapping[str, str]) -> N
             for planned, decisions in result.plan.items():
                 for layer in (layer for layer in planned.partition.layers if _pin_of(layer, pins) == name):
                     used = used or decisions[layer.name].choice.implementation == name
-                    candidates = result.tuned.tunings[planned].options[layer.name].candidates
+                    candidates = result.tuned.spaces[planned].options[layer.name].candidates
                     reasons += [c.unavailable for c in candidates if c.choice.implementation == name and c.unavailable]
         if not used:
             raise _cannot_pin(name, reasons)

@@ -11,7 +11,7 @@ import torch
 
 from autolayout import devices
 from autolayout.pipeline.constraints import narrowed
-from autolayout.pipeline.records import Plan, Tunings, changes_of
+from autolayout.pipeline.records import Plan, SearchSpaces, changes_of
 from autolayout.plan.decide import decide, rule_out, time_of, with_times
 from autolayout.plan.records import TORCH, Candidates
 
@@ -36,10 +36,10 @@ def _torchs_operators(layer: Candidates) -> Candidates:
     return rule_out(layer, lambda choice: choice.implementation not in _TORCHS_OPERATORS, reason)
 
 
-def make_plan(name: str, replayed: bool, tunings: Tunings) -> Plan:
+def make_plan(name: str, replayed: bool, spaces: SearchSpaces) -> Plan:
     """Return the plan of this name, within the choices that are already made."""
     plan = {}
-    for planned, found in tunings.items():
+    for planned, found in spaces.items():
         layers, values = found.options, found.values
         if name == DEFAULTS:
             layers, values = found.untimed_options, found.untimed_values
@@ -52,7 +52,7 @@ def make_plan(name: str, replayed: bool, tunings: Tunings) -> Plan:
     return plan
 
 
-def is_worth_racing(defaults: Plan, other: Plan, tunings: Tunings) -> bool:
+def is_worth_racing(defaults: Plan, other: Plan, spaces: SearchSpaces) -> bool:
     """Return whether another plan is the same as the defaults, or might beat them by ``DEFAULTS_EDGE``.
 
     It cannot if it has the same layouts, and the layers that it computes differently save too little when timed alone.
@@ -63,7 +63,7 @@ def is_worth_racing(defaults: Plan, other: Plan, tunings: Tunings) -> bool:
     total_us = saved_us = 0.0
     for planned, decisions in defaults.items():
         for name, decision in decisions.items():
-            layer, choice = tunings[planned].options[name], other[planned][name].choice
+            layer, choice = spaces[planned].options[name], other[planned][name].choice
             default_us, other_us = time_of(layer, decision.choice), time_of(layer, choice)
             total_us += default_us or 0.0
             if choice == decision.choice:

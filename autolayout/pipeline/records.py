@@ -11,7 +11,7 @@ from autolayout.capture.program import Program
 from autolayout.capture.recording import Capture
 from autolayout.capture.watch import Watched
 from autolayout.layers.partition import Partition
-from autolayout.measure.autotune import Tuning
+from autolayout.measure.autotune import SearchSpace
 from autolayout.plan.records import AS_WRITTEN, Choice, Choices, Decisions
 from autolayout.profiling.records import Profile
 from autolayout.rewrite.variant import Variant
@@ -80,7 +80,7 @@ class PlannedProgram:
 
 
 Plan = Mapping[PlannedProgram, Decisions]
-Tunings = Mapping[PlannedProgram, Tuning]
+SearchSpaces = Mapping[PlannedProgram, SearchSpace]
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class Tuned:
 
     traced: Traced
     before: Profile
-    tunings: Tunings = field(default_factory=dict)
+    spaces: SearchSpaces = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

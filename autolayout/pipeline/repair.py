@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from autolayout.measure.autotune import Tuning
-from autolayout.pipeline.records import Plan, PlannedProgram, Tunings, changes_of, choices_of, variants_of
+from autolayout.measure.autotune import SearchSpace
+from autolayout.pipeline.records import Plan, PlannedProgram, SearchSpaces, changes_of, choices_of, variants_of
 from autolayout.plan.decide import rule_out
 from autolayout.plan.records import TORCH, Candidates, Choice
 from autolayout.rewrite.variant import Variant
@@ -32,11 +32,11 @@ class NotReproduced(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Repaired:
-    """The last plan that was tried, its verdict, and the surveys without the candidates that were blamed."""
+    """The last plan that was tried, its verdict, and the search spaces without the candidates that were blamed."""
 
     plan: Plan
     verdict: Verdict
-    tunings: Tunings
+    spaces: SearchSpaces
 
 
 def _first_failing(count: int, fails: Callable[[int], bool]) -> int:
@@ -69,7 +69,7 @@ def _culprit(check: Check, plan: Plan) -> tuple[PlannedProgram, str]:
     return changed[_first_failing(len(changed), fails)]
 
 
-def _without(tuning: Tuning, layers: Collection[str], blamed: Choice, reason: str) -> Tuning:
+def _without(space: SearchSpace, layers: Collection[str], blamed: Choice, reason: str) -> SearchSpace:
     def is_blamed(choice: Choice) -> bool:
         if choice.implementation != blamed.implementation:
             return False
@@ -78,15 +78,15 @@ def _without(tuning: Tuning, layers: Collection[str], blamed: Choice, reason: st
     def cleared(table: dict[str, Candidates]) -> dict[str, Candidates]:
         return {**table, **{name: rule_out(table[name], is_blamed, reason) for name in layers}}
 
-    return dataclasses.replace(tuning, options=cleared(tuning.options), untimed_options=cleared(tuning.untimed_options))
+    return dataclasses.replace(space, options=cleared(space.options), untimed_options=cleared(space.untimed_options))
 
 
-def repaired(check: Check, tunings: Tunings, make_plan: Callable[[Tunings], Plan]) -> Repaired:
+def repaired(check: Check, spaces: SearchSpaces, make_plan: Callable[[SearchSpaces], Plan]) -> Repaired:
     """Plan and verify until a plan passes, ruling out one wrong candidate each time.
 
     Args:
         check: Compares some variants with the original.
-        surveys: Every layer's candidates.
+        spaces: Every layer's candidates.
         make_plan: Chooses among them.
 
     Raises:
@@ -94,10 +94,10 @@ def repaired(check: Check, tunings: Tunings, make_plan: Callable[[Tunings], Plan
     """
     strikes: Counter[str] = Counter()
     while True:
-        plan = make_plan(tunings)
+        plan = make_plan(spaces)
         verdict = check(variants_of(plan)) if any(changes_of(plan)) else Verdict()
         if not _is_wrong(verdict) or strikes.total() == _REPAIRS:
-            return Repaired(plan, verdict, tunings)
+            return Repaired(plan, verdict, spaces)
         if not strikes:
             _check_graphs(check, list(plan))
         planned, name = _culprit(check, plan)
@@ -105,7 +105,7 @@ def repaired(check: Check, tunings: Tunings, make_plan: Callable[[Tunings], Plan
         strikes[choice.implementation] += 1
         reason = f"with {choice.implementation} here the model failed verification: {verdict.problem}"
         logger.info("%s: %s", planned.partition.by_name[name].module or "the root module", reason)
-        tunings = {**tunings, planned: _without(tunings[planned], [name], choice, reason)}
+        spaces = {**spaces, planned: _without(spaces[planned], [name], choice, reason)}
         if choice.implementation != TORCH and strikes[choice.implementation] == _STRIKES:
             reason = f"it failed verification on {_STRIKES} other layers"
-            tunings = {other: _without(tuning, tuning.options, choice, reason) for other, tuning in tunings.items()}
+            spaces = {other: _without(space, space.options, choice, reason) for other, space in spaces.items()}

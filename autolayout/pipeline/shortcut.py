@@ -10,7 +10,7 @@ import logging
 
 from autolayout.layers.candidates import refusal
 from autolayout.layers.rules import kind
-from autolayout.measure.autotune import Tuning
+from autolayout.measure.autotune import SearchSpace
 from autolayout.measure.conversions import ConversionCosts
 from autolayout.measure.progress import Progress
 from autolayout.pipeline import plans, variants, verdicts
@@ -54,15 +54,15 @@ def _is_as_saved(traced: Traced) -> bool:
     return True
 
 
-def _untried_tuning(planned: PlannedProgram) -> Tuning:
-    """Return a survey in which each layer has its saved choice, and can otherwise only stay as written."""
+def _untried_space(planned: PlannedProgram) -> SearchSpace:
+    """Return a search space in which each layer has its saved choice, and can otherwise only stay as written."""
     layers = {}
     for layer in planned.partition.layers:
         choices = dict.fromkeys([AS_WRITTEN, planned.wanted.get(layer.name, AS_WRITTEN)])
         candidates = tuple(Candidate(choice, default=choice != AS_WRITTEN) for choice in choices)
         layers[layer.name] = Candidates(candidates, layer.is_convolution, note="the saved plan chose for it")
     values = planned.partition.values()
-    return Tuning(layers, values, layers, values, timed=False)
+    return SearchSpace(layers, values, layers, values, timed=False)
 
 
 def replay_quickly(traced: Traced, progress: Progress) -> ModeResult | None:
@@ -70,8 +70,8 @@ def replay_quickly(traced: Traced, progress: Progress) -> ModeResult | None:
     if traced.saved is None or not _is_as_saved(traced):
         return None
     workload, sample_size_only = traced.workload, traced.saved.sample_size_only
-    tunings = {planned: _untried_tuning(planned) for planned in traced.programs}
-    plan = plans.make_plan(plans.DEFAULTS, True, tunings)
+    spaces = {planned: _untried_space(planned) for planned in traced.programs}
+    plan = plans.make_plan(plans.DEFAULTS, True, spaces)
     if not any(changes_of(plan)):
         return None
     progress.stage(f"verifying {workload.mode}")
@@ -85,7 +85,7 @@ def replay_quickly(traced: Traced, progress: Progress) -> ModeResult | None:
     else:
         costs = ConversionCosts(workload.device, workload.training)
         installed = variants_of(plan) + variants.part_variants(plan, costs)
-    tuned = Tuned(traced, Profile(verdicts.NOT_PROFILED), tunings)
+    tuned = Tuned(traced, Profile(verdicts.NOT_PROFILED), spaces)
     winner = CandidatePlan(plans.DEFAULTS, plan, verdict, is_default=True)
     raced = Raced(Verified(tuned, plan, (winner,), sought_second=False), winner)
     reason = verdicts.reason(raced, True, sample_size_only, ())

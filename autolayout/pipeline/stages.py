@@ -116,9 +116,9 @@ def autotune_layers(traced: Traced, settings: Settings, progress: Progress, expo
     only_wanted = not settings.profiles and traced.saved is not None
     jobs = [_job(planned, before, only_wanted) for planned in traced.programs]
     budget_s = None if traced.budget_s is None else traced.budget_s * _AUTOTUNE_SHARE
-    tunings = autotune(traced.workload, jobs, budget_s, progress)
+    spaces = autotune(traced.workload, jobs, budget_s, progress)
     traced.workload.release()
-    return Tuned(traced, before, dict(zip(traced.programs, tunings, strict=True)))
+    return Tuned(traced, before, dict(zip(traced.programs, spaces, strict=True)))
 
 
 def verify(tuned: Tuned, checker: Checker, check: Check, progress: Progress) -> Verified:
@@ -127,27 +127,27 @@ def verify(tuned: Tuned, checker: Checker, check: Check, progress: Progress) -> 
     Raises:
         NotReproduced: A graph is wrong even as written.
     """
-    traced, tunings = tuned.traced, tuned.tunings
+    traced, spaces = tuned.traced, tuned.spaces
     replayed = traced.saved is not None
     if traced.saved is not None and not traced.saved.applied:
-        return Verified(tuned, make_plan(DEFAULTS, replayed, tunings))
+        return Verified(tuned, make_plan(DEFAULTS, replayed, spaces))
     progress.stage(f"verifying {traced.workload.mode}")
     outcomes: dict[str, Repaired] = {}
     for name in (DEFAULTS,) if traced.budget_s is None else plans_to_race(traced.workload.device):
-        plan = make_plan(name, replayed, tunings)
+        plan = make_plan(name, replayed, spaces)
         if changes_of(plan) in [changes_of(known.plan) for known in outcomes.values()]:
             continue
-        if name in (DEFAULTS, LAYOUTS_ONLY) or is_worth_racing(make_plan(DEFAULTS, replayed, tunings), plan, tunings):
-            outcomes[name] = repaired(check, tunings, functools.partial(make_plan, name, replayed))
-            tunings = outcomes[name].tunings
-    defaults = changes_of(make_plan(DEFAULTS, replayed, tunings))
+        if name in (DEFAULTS, LAYOUTS_ONLY) or is_worth_racing(make_plan(DEFAULTS, replayed, spaces), plan, spaces):
+            outcomes[name] = repaired(check, spaces, functools.partial(make_plan, name, replayed))
+            spaces = outcomes[name].spaces
+    defaults = changes_of(make_plan(DEFAULTS, replayed, spaces))
     plans = [
         CandidatePlan(name, found.plan, found.verdict, changes_of(found.plan) == defaults)
         for name, found in outcomes.items()
         if found.verdict.problem is None and any(changes_of(found.plan))
     ]
     return Verified(
-        tuned=dataclasses.replace(tuned, tunings=tunings),
+        tuned=dataclasses.replace(tuned, spaces=spaces),
         first_plan=next(iter(outcomes.values())).plan,
         candidate_plans=tuple(plans),
         failures={name: found.verdict.problem for name, found in outcomes.items() if found.verdict.problem},
@@ -198,16 +198,16 @@ def _comparison(verified: Verified, candidate: CandidatePlan, budget_s: float, p
 
 def _or_layouts_only(raced: Raced, check: Check, budget_s: float, progress: Progress) -> Raced:
     """Return the layouts-only plan in place of one that lost to the one-liner, if it is right and faster."""
-    verified, tunings = raced.verified, raced.verified.tuned.tunings
+    verified, spaces = raced.verified, raced.verified.tuned.spaces
     if raced.race is None or not raced.race.loses_to_one_liner or LAYOUTS_ONLY in verified.failures:
         return raced
     make = functools.partial(make_plan, LAYOUTS_ONLY, False)
-    if changes_of(make(tunings)) in [changes_of(known.plan) for known in verified.candidate_plans]:
+    if changes_of(make(spaces)) in [changes_of(known.plan) for known in verified.candidate_plans]:
         return raced  # it has been ranked already
-    found = repaired(check, tunings, make)
+    found = repaired(check, spaces, make)
     problem = found.verdict.problem
     if problem is None and any(changes_of(found.plan)):
-        verified = dataclasses.replace(verified, tuned=dataclasses.replace(verified.tuned, tunings=found.tunings))
+        verified = dataclasses.replace(verified, tuned=dataclasses.replace(verified.tuned, spaces=found.spaces))
         try:
             other = _comparison(
                 verified, CandidatePlan(LAYOUTS_ONLY, found.plan, found.verdict, False), budget_s, progress

@@ -1,4 +1,4 @@
-"""What the survey tries, holds and spends. Time is a fake clock's, which the test's kernels advance."""
+"""What autotuning tries, holds and spends. Time is a fake clock's, which the test's kernels advance."""
 
 import io
 import sys
@@ -137,7 +137,7 @@ def test_when_timing_proves_slow_the_rest_of_the_budget_goes_to_the_costliest_la
 def test_what_the_costliest_layer_leaves_of_the_budget_goes_to_an_earlier_one(monkeypatch, time):
     """The estimates allow for one of the two layers, but on this clock timing takes next to nothing."""
     monkeypatch.setattr(Kind, "effort_us", 20e6)
-    monkeypatch.setattr(autotune._Graph, "charge", lambda graph, layer: LabelCost(10.0 + int(layer.module or 0)))
+    monkeypatch.setattr(autotune._JobState, "charge", lambda graph, layer: LabelCost(10.0 + int(layer.module or 0)))
     fast = autolayout.optimize(nn.Sequential(conv(8, 16), conv(16, 8)).eval(), image(), budget=65)
     assert [was_timed(layer) for layer in layers_of(fast)] == [True, True]
 
@@ -153,7 +153,7 @@ class Root(nn.Module):
 
 
 @pytest.mark.parametrize(("kind", "wrong"), [(Clamp, torch.relu), (Root, lambda x: Root()(x) * 2)])
-def test_a_trial_sees_past_a_bend_and_inside_a_domain(register, kind, wrong):
+def test_a_candidate_check_sees_past_a_bend_and_inside_a_domain(register, kind, wrong):
     """The sample never reaches 6, and for signed inputs every result of Root would be NaN."""
     register("wrong", kind, lambda site: wrong)
     model = Between(kind()).eval()

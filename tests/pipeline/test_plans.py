@@ -18,5 +18,5 @@ def plan(*choices):
 )
 def test_a_plan_is_left_out_only_if_its_times_show_that_it_cannot_beat_the_defaults(choice, time_us, is_raced):
     layer = Candidates((Candidate(USUAL, 100.0, default=True), Candidate(choice, time_us)))
-    tunings = {"graph": SimpleNamespace(options={"a": layer, "b": layer})}
-    assert is_worth_racing(plan(USUAL, USUAL), plan(choice, USUAL), tunings) is is_raced
+    spaces = {"graph": SimpleNamespace(options={"a": layer, "b": layer})}
+    assert is_worth_racing(plan(USUAL, USUAL), plan(choice, USUAL), spaces) is is_raced

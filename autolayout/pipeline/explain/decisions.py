@@ -31,7 +31,7 @@ def _rounded(time_us: float | None) -> float | None:
 
 
 def _candidates(result: ModeResult, planned: PlannedProgram, layer: Layer) -> list[dict[str, Any]]:
-    found = result.tuned.tunings[planned].options[layer.name]
+    found = result.tuned.spaces[planned].options[layer.name]
     if layer.name in planned.wanted:
         found = narrowed(found, planned.wanted[layer.name], result.traced.saved is not None)
     return [
@@ -97,14 +97,14 @@ def _region(result: ModeResult, planned: PlannedProgram, names: list[str], numbe
 
 
 def _conversion(result: ModeResult, planned: PlannedProgram, conversion: Conversion) -> dict[str, Any]:
-    tuning = result.tuned.tunings[planned]
+    space = result.tuned.spaces[planned]
     producer, consumer = planned.partition.producer.get(conversion.value), conversion.layer
     producer_name, time_us = None if producer is None else producer.name, None
-    for value in tuning.values if tuning.timed else ():
+    for value in space.values if space.timed else ():
         if value.producer == producer_name and consumer.name in value.consumers:
             time_us = value.enter_us if conversion.to == CHANNELS_LAST else value.leave_us
     return {
-        **conversion_json(planned, tuning, conversion),
+        **conversion_json(planned, space, conversion),
         "mode": result.traced.workload.mode,
         "producer": None if producer is None else planned.prefix + producer.name,
         "consumer": None if consumer.output.op == "output" else planned.prefix + consumer.name,
@@ -115,7 +115,7 @@ def _conversion(result: ModeResult, planned: PlannedProgram, conversion: Convers
 def _graph_sections(result: ModeResult, planned: PlannedProgram, first_region: int) -> dict[str, list]:
     decisions, shown = result.plan[planned], planned.partition.shown
     inside = [layer.name for layer in shown if decisions[layer.name].choice.layout == CHANNELS_LAST]
-    regions = dict(enumerate(connected(inside, result.tuned.tunings[planned].values), first_region))
+    regions = dict(enumerate(connected(inside, result.tuned.spaces[planned].values), first_region))
     region_of = {name: number for number, names in regions.items() for name in names}
     rewritten = emitted(result.tuned, planned, decisions)
     code = {

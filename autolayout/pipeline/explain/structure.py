@@ -10,7 +10,7 @@ from torch import fx
 from autolayout.capture.program import info, tensor_meta
 from autolayout.layers.partition import Layer, Partition
 from autolayout.layers.rules import kind
-from autolayout.measure.autotune import Tuning
+from autolayout.measure.autotune import SearchSpace
 from autolayout.measure.observe import MODULE
 from autolayout.pipeline.records import PlannedProgram, Tuned, choices_of
 from autolayout.plan.decide import decide
@@ -40,9 +40,9 @@ def emitted(tuned: Tuned, planned: PlannedProgram, decisions: Decisions) -> Emit
     return emit(planned.partition, choices_of(decisions), root, planned.base.cache_weights)
 
 
-def _had_a_choice(tuning: Tuning, layer: Layer) -> bool:
+def _had_a_choice(space: SearchSpace, layer: Layer) -> bool:
     """Return whether an implementation could have taken a barrier over. No timing counts, so the answer repeats."""
-    candidates = tuning.untimed_options[layer.name].candidates
+    candidates = space.untimed_options[layer.name].candidates
     return any(c.default and c.choice.layout == CHANNELS_LAST and not c.unavailable for c in candidates)
 
 
@@ -63,7 +63,7 @@ def _why_an_input_is_converted(planned: PlannedProgram, value: fx.Node) -> tuple
     return "the input arrives in another layout", "Optimize with, and pass, a channels_last input."
 
 
-def conversion_json(planned: PlannedProgram, tuning: Tuning, conversion: Conversion) -> dict[str, Any]:
+def conversion_json(planned: PlannedProgram, space: SearchSpace, conversion: Conversion) -> dict[str, Any]:
     """Return a conversion as a report lists it, named after the layer that forces it: the one outside the region."""
     layer, producer = conversion.layer, planned.partition.producer.get(conversion.value)
     cause = producer if conversion.to == CHANNELS_LAST and producer is not None else layer
@@ -71,7 +71,7 @@ def conversion_json(planned: PlannedProgram, tuning: Tuning, conversion: Convers
         reason, suggestion = f"{kind(layer.output)} does not keep the layout", _how_to_keep_it(layer.output)
     elif conversion.to == CHANNELS_LAST and producer is None:
         reason, suggestion = _why_an_input_is_converted(planned, conversion.value)
-    elif cause.barrier is not None and not _had_a_choice(tuning, cause):
+    elif cause.barrier is not None and not _had_a_choice(space, cause):
         reason, suggestion = cause.barrier.reason, cause.barrier.suggestion
     else:
         reason, suggestion = f"with its neighbours, the {kind(cause.nodes[0])} is cheaper as it was", ""
@@ -98,9 +98,9 @@ def structure(tuned: Tuned) -> dict[str, Any]:
     for entry in tuned.traced.capture.untraced:
         cost = tuned.before.by_label.get(MODULE + entry.module)
         untraced.append({**dataclasses.asdict(entry), "time_us": None if cost is None else cost.time_us})
-    for planned, tuning in tuned.tunings.items():
-        decisions = decide(tuning.untimed_options, tuning.untimed_values, force=True)
+    for planned, space in tuned.spaces.items():
+        decisions = decide(space.untimed_options, space.untimed_values, force=True)
         barriers += _barriers(planned.partition, decisions)
         for conversion in emitted(tuned, planned, decisions).conversions:
-            conversions.append(conversion_json(planned, tuning, conversion))
+            conversions.append(conversion_json(planned, space, conversion))
     return {"barriers": barriers, "untraced": untraced, "conversions": conversions}
