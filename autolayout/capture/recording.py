@@ -125,6 +125,8 @@ class ModuleCall:
 class ObservedRun:
     """Runs a model's code under a tracer and the observer, and judges the module calls that it made."""
 
+    may_be_first = False  # whether the model's code may not have run before in this process
+
     def __init__(self, model: nn.Module, tracer: Tracer, follower: CallFollower) -> None:
         self.model, self.tracer, self.follower = model, tracer, follower
         self.device, self.outermost = tracer.device, tracer.frame
@@ -159,7 +161,7 @@ class ObservedRun:
             self.tracer.pauses -= 1
 
     def conditions(self, frame: Frame) -> Conditions:
-        assumptions = assumed_state(frame, self.tracer.mutations)
+        assumptions = assumed_state(frame, self.tracer.mutations, self.may_be_first)
         grad, autocast, _ = frame.ambient
         return Conditions(frame.arguments or (), grad, frame.grad_sensitive, autocast, self.device.type, assumptions)
 

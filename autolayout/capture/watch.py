@@ -241,6 +241,8 @@ class Watch(ObservedRun):
         device: Where it runs.
     """
 
+    may_be_first = True
+
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         forget_sources()
         self._watcher = _Watcher(model, device)

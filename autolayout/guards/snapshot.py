@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from autolayout.core.modules import is_library, original_of
@@ -58,6 +59,12 @@ class Walk:
             self.objects.append(value)
             self._arrivals.append((origin, step))
         return self.indices[id(value)]
+
+    def last_function_before(self, index: int) -> FunctionType | None:
+        """Return the function through whose globals or closure an object is reached, which may be the object itself."""
+        while index and type(self.objects[index]) is not FunctionType:
+            index = self._arrivals[index][0]
+        return self.objects[index] if index else None
 
     def steps_to(self, index: int) -> list[str]:
         """Return the shortest way from the roots to an object."""

@@ -62,14 +62,16 @@ class KindHistory:
     Attributes:
         calls, seconds: How many ran the model's own code, and for how long.
         states: For each submodule that refused the latest, how its Python state differed from its graphs'.
-        was_planned: Whether planning has been tried. If such calls go on, they will stay slow.
+        is_fine: Whether they ran as planned, and are only counted in order to be watched again.
+        calls_when_planned: Once planning has been tried, how many had begun by then. Any further ones will stay slow.
         plan: What that gave.
     """
 
     calls: int = 0
     seconds: float = 0.0
     states: dict[Dispatcher, Hashable] = field(default_factory=dict)
-    was_planned: bool = False
+    is_fine: bool = False
+    calls_when_planned: int | None = None
     plan: InstalledPlan | None = None
 
     def is_state_unchanged(self) -> bool:

@@ -66,6 +66,7 @@ class OnDemandPlanner:
         records: The report of each plan, the main one first.
         methods: The methods that have been planned.
         planning_seconds: The time that it has spent on planning.
+        failure: The latest error that kept a call from being planned.
     """
 
     def __init__(self, arguments: Arguments) -> None:
@@ -73,12 +74,15 @@ class OnDemandPlanner:
         self.records: list[dict[str, Any]] = []
         self.methods: set[str] = set()
         self.planning_seconds = 0.0
+        self.failure: str | None = None
         self._report_path = arguments.report and os.path.abspath(arguments.report)
         self._report: Report | None = None
         self._saved: list[_SavedCall] = []  # those that have yet to be replayed
         self._kinds: dict[CallKind, KindHistory] = {}
         self._due: dict[tuple[CallOutline, Refusal], CallKind] = {}
         self._in_python: dict[tuple[CallOutline, Refusal], InstalledPlan] = {}  # planned without a graph of the root
+        # Planned from a first call, which may have filled a cache that later ones only read. Each is watched once more.
+        self._first_calls: dict[CallOutline, InstalledPlan] = {}
         self._plans_made = self._kinds_dropped = self._modules = 0
 
     @property
@@ -96,6 +100,8 @@ class OnDemandPlanner:
                 with workload.ambient():
                     outline = CallOutline.of(workload.method, workload.is_in_train_mode, *workload.arguments)
                 self._in_python[outline, NO_PLAN] = plan
+                if _changing(plan):
+                    self._first_calls[outline] = plan
 
     def add_saved(self, record: dict[str, Any]) -> None:
         """Have each call in a report replayed when the program first makes such a call."""
@@ -130,7 +136,7 @@ class OnDemandPlanner:
         """Return the planner for a copy of the model, which has the same plans."""
         twin = OnDemandPlanner(self.arguments)
         twin.records, twin.methods, twin._saved = list(self.records), set(self.methods), list(self._saved)
-        twin._in_python = dict(self._in_python)
+        twin._in_python, twin._first_calls = dict(self._in_python), dict(self._first_calls)
         return twin
 
     def stored(self, table: PlanTable) -> dict[str, Any]:
@@ -176,7 +182,8 @@ class OnDemandPlanner:
 
     def _is_due(self, outline: CallOutline, refusal: Refusal) -> bool:
         if (kind := self._due.get((outline, refusal))) is not None:
-            return kind in self._kinds and self._kinds[kind].is_state_unchanged()
+            history = self._kinds.get(kind)
+            return history is not None and history.calls_when_planned is None and history.is_state_unchanged()
         return bool(self._saved_for(outline)) and (outline, refusal) not in self._in_python
 
     def _count(self, table: PlanTable, kind: CallKind, call: ModelCall, seconds: float) -> None:
@@ -185,19 +192,21 @@ class OnDemandPlanner:
         is_meant = (outline, refusal) in self._in_python
         if refusal is NO_PLAN:
             is_meant = is_meant or call.ran_a_graph or outline.method != "forward"
-        if is_meant and not misses:
+        is_fine = is_meant and not misses
+        if is_fine and outline not in self._first_calls:
             return
-        cause = next(iter(call.misses)) if is_meant else refusal
-        if not is_meant or cause is NO_PLAN:
+        cause = next(iter(call.misses), refusal) if is_meant else refusal
+        if not is_meant or NO_PLAN in misses:
             table.log.add(cause, warn=False)
         with REBUILDING:
-            history = self._kinds[kind] = self._kinds.pop(kind, KindHistory())
+            history = self._kinds[kind] = self._kinds.pop(kind, KindHistory(is_fine=is_fine))
             history.calls, history.seconds = history.calls + 1, history.seconds + seconds
             if len(self._kinds) > _MOST_KINDS:
                 self._kinds_dropped += self._kinds.pop(next(iter(self._kinds))).calls == 1
                 self._due = {key: due for key, due in self._due.items() if due in self._kinds}
-        if history.was_planned or not self.arguments.plans_later:
-            table.log.warn_once(cause)
+        if history.calls_when_planned is not None or not self.arguments.plans_later:
+            if not is_fine and history.calls > (history.calls_when_planned or 0):
+                table.log.warn_once(cause)
         elif self._kinds_dropped and history.calls == 1:
             table.log.warn_once(dataclasses.replace(cause, advice=_DRIFTS))
         elif self._is_worth_planning(table.model, outline, history):
@@ -213,43 +222,47 @@ class OnDemandPlanner:
         self, table: PlanTable, method: MethodStandIn, outline: CallOutline, refusal: Refusal, args: tuple, kwargs: dict
     ) -> Any:
         """Make a real call while watching it, and then plan it. Only what the model's own code raises gets out."""
-        start, model = time.perf_counter(), table.model
-        kind = self._due.pop((outline, refusal), None)
+        start, kind = time.perf_counter(), self._due.get((outline, refusal))
         history = None if kind is None else self._kinds.get(kind)
-        saved = self._saved_for(outline)
-        if history is not None:
-            history.was_planned = True
+        if history is not None and not history.is_fine:
             table.log.add(refusal, warn=False)
         try:
-            inputs.check_model(model)
-            workload = _workload(model, method.name, args, kwargs)
-            watch = Watch(model, workload.device)
+            inputs.check_model(table.model)
+            workload = _workload(table.model, method.name, args, kwargs)
+            watch = Watch(table.model, workload.device)
         except Exception as error:
-            self._saved = [entry for entry in self._saved if entry not in saved]
-            _log_failure(error)
-            return table.run_own_code(method, refusal, args, kwargs)
-        try:
+            self._saved = [entry for entry in self._saved if entry not in self._saved_for(outline)]
+            self._note_failure(error)
+            result = table.run_own_code(method, refusal, args, kwargs)
+        else:
             with own_code_only():
                 result = watch.call(method.name, method.__wrapped__, args, kwargs)
-        except BaseException:
-            if history is not None:
-                history.was_planned = False  # the call was at fault, so a later one is watched instead
-            raise
-        try:
-            plan = self._plan(workload, watch.result(method.name), saved, history)
-            if plan is not None:
-                self._install(table, plan, outline, refusal, history)
-        except Exception as error:
-            _log_failure(error)
+            try:
+                if (plan := self._plan(workload, watch.result(method.name), outline, history)) is not None:
+                    self._install(table, plan, outline, refusal, history)
+            except Exception as error:
+                self._note_failure(error)
+        if history is not None:
+            history.calls_when_planned = history.calls + threading.active_count() - 1
+        self._due.pop((outline, refusal), None)
         self.planning_seconds += time.perf_counter() - start
         return result
 
+    def _note_failure(self, error: Exception) -> None:
+        if os.environ.get(STRICT) == "1" and is_our_bug(error):
+            raise error
+        self.failure = brief(error)
+        logger.info("a kind of call is not planned: %s", self.failure, exc_info=error)
+
     def _plan(
-        self, workload: Workload, watched: Watched, saved: list[_SavedCall], history: KindHistory | None
+        self, workload: Workload, watched: Watched, outline: CallOutline, history: KindHistory | None
     ) -> InstalledPlan | None:
         """Replay a saved plan that fits a call, or else make a new one if the call has earned it."""
+        first, untraced = self._first_calls.pop(outline, None), {entry.module for entry in watched.capture.untraced}
+        if history is not None and history.is_fine and (first is None or untraced >= _changing(first)):
+            return None
         request = Request(workload, count=history.calls + 1 if history else 1, watched=watched)
-        for entry in saved:
+        for entry in self._saved_for(outline):
             self._saved.remove(entry)
             if entry[2] is None:
                 return self._make(request, dataclasses.replace(self.arguments, strategy="channels_last"), None)
@@ -287,6 +300,8 @@ class OnDemandPlanner:
         self._modules = 0
         if history is not None:
             history.plan = plan
+        elif _changing(plan):
+            self._first_calls[outline] = plan
         if not any(variant.program.module == "" for variant in plan.variants):
             self._in_python[outline, refusal] = plan
         self._add_record(plan)
@@ -311,11 +326,11 @@ def _workload(model: nn.Module, method: str, args: tuple, kwargs: dict[str, Any]
     return Workload(model, sample, device, devices.of(device).ambient_autocast(), mode, method, model.training)
 
 
+def _changing(plan: InstalledPlan) -> set[str]:
+    """Return the modules that stay in Python because they changed some state, or gave a warning."""
+    entries = ((plan.record or {}).get("structure") or {}).get("untraced", ())
+    return {entry["module"] for entry in entries if entry["reason"].startswith(("changes ", "logs ", "issues "))}
+
+
 def _verdict(plan: InstalledPlan) -> str:
     return (plan.record or {})["plan"]["reason"]
-
-
-def _log_failure(error: Exception) -> None:
-    if os.environ.get(STRICT) == "1" and is_our_bug(error):
-        raise error
-    logger.info("a kind of call is not planned: %s", brief(error), exc_info=error)

@@ -162,7 +162,6 @@ class Dispatcher:
                 guards.runner.last_used = next(_ticks)
                 if model_call is not None:
                     model_call.ran_a_graph = True
-                    model_call.convolutions[0] += guards.convolution_count
                 return outcome
             refusals.append((guards.conditions.grad != grad, outcome))
         return self._closest(call, grad, refusals)

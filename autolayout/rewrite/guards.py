@@ -34,7 +34,6 @@ class Guards:
         self._device = devices.of(self.conditions.device_type)
         self.layouts = Layouts(runner)
         self.convolutions = _convolutions(self.program)
-        self.convolution_count = self.convolutions.total()
         self._may_start_gradients = _may_start_gradients(self.program, runner.module)
         self._sharing = SharingCheck(self.program, runner.module)
         self._templates: dict[tuple, Any] = {}

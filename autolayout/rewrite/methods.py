@@ -45,17 +45,15 @@ class ModelCall:
         misses: Why submodules ran their own code, where a new plan might change that. Each has its dispatcher.
         ran_a_graph: Whether any graph has run.
         checkpoint: The activation checkpoint that the call began in, and the call's place in it.
-        convolutions: Those that ran in a graph, and those that a listener saw outside one.
     """
 
-    __slots__ = ("checkpoint", "convolutions", "misses", "plans", "ran_a_graph")
+    __slots__ = ("checkpoint", "misses", "plans", "ran_a_graph")
 
     def __init__(self, plans: Plans) -> None:
         self.plans = plans
         self.misses: dict[Refusal, Any] = {}
         self.ran_a_graph = False
         self.checkpoint: tuple[object, Hashable] = None, None
-        self.convolutions = [0, 0]
 
 
 current_call: contextvars.ContextVar[ModelCall | None] = contextvars.ContextVar("autolayout_call", default=None)

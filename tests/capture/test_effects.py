@@ -140,7 +140,7 @@ def test_writes_that_do_not_outlive_the_call_keep_the_graph():
 @torch.no_grad()
 def test_a_tensor_that_survives_is_an_effect_even_if_no_write_was_found():
     kept = []
-    with mock.patch.object(mutation_tracker.MutationTracker, "change_in", return_value=None):
+    with mock.patch.object(mutation_tracker.MutationTracker, "changes_in", return_value=[]):
         _, capture = captured(Middle(lambda h: kept.append(h) or h).eval(), sample())
     assert_children_have_graphs(capture)
     assert "may store a tensor" in capture.untraced[0].reason

@@ -8,6 +8,7 @@ import importlib
 import inspect
 import logging
 import os
+import sys
 from collections.abc import Container
 from types import FrameType
 from typing import Any, Protocol
@@ -49,6 +50,7 @@ UNSEEN = {
         for name in ("__iter__", "__len__", "__setitem__", "__delitem__", "__repr__")
     },
 }
+IMPORT = sys.modules["importlib._bootstrap"]._find_and_load.__code__
 ENVIRONMENT_LOOKUP = type(os.environ).__getitem__.__code__
 LOG_LEVEL_TEST = logging.Logger.isEnabledFor.__code__
 # These are followed like any other code, since they do nothing unless that test says yes.

@@ -173,8 +173,8 @@ class MutationTracker:
         changed = self._histories.keys() - {id(original_of(module)) for module in model.modules()}
         return any(map(self._histories.get, changed)) or any(entry.info.problem for entry in self._entries.values())
 
-    def change_in(self, walk: Walk, names: set[str], entered: int, left: int) -> Change | None:
-        """Return a change that concerns the call between two times, whose state ``walk`` describes as it is now."""
+    def changes_in(self, walk: Walk, names: set[str], entered: int, left: int) -> list[Change]:
+        """Return each change that concerns the call between two times, whose state ``walk`` describes as it is now."""
         changes = []
         for key in self._histories.keys() & walk.indices.keys():
             index = walk.indices[key]
@@ -185,7 +185,7 @@ class MutationTracker:
                 values = [history.at(time) for time in (entered, left, float("inf"))]
                 if not all(_same(value, history.first) for value in values):
                     changes.append(Change(index, step, not _same(values[0], values[1])))
-        return min(changes, key=_how_telling, default=None)
+        return sorted(changes, key=_how_telling)
 
 
 def _how_telling(change: Change) -> tuple:

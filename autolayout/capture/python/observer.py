@@ -54,6 +54,7 @@ class Observer:
         self._unfollowed: set[FrameType] = set()  # the running frames of trusted and refused code
         self._functions: list[FunctionCall] = []
         self._awaited: list[tuple[FrameType, int]] = []  # calls of torch functions that the tracer has yet to see
+        self._importing: FrameType | None = None
         self._last: FrameType | None = None  # the frame of the latest instruction
 
     @contextlib.contextmanager
@@ -114,6 +115,10 @@ class Observer:
         code, home = frame.f_code, str(frame.f_globals.get("__name__"))
         library = is_library(home)
         if library and is_ours(home):
+            return None
+        if code is library_code.IMPORT:  # which runs a Python module's code once, and so is no part of the call
+            self._importing = frame
+            self.tracer.pauses += 1
             return None
         if library:
             self._note_query(frame)
@@ -237,6 +242,9 @@ class Observer:
     # The profile function.
 
     def _on_compiled_call(self, frame: FrameType, event: str, function: Any) -> None:
+        if frame is self._importing and event == "return":
+            self._importing = None
+            self.tracer.pauses -= 1
         if self.tracer.pauses or event == "call":
             return
         try:

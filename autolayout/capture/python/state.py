@@ -7,8 +7,8 @@ from typing import Any
 
 from autolayout.capture.frames import Frame, GraphBreak, source_of
 from autolayout.capture.program import SourceLine
-from autolayout.capture.python.mutation_tracker import MutationTracker
-from autolayout.core.modules import Replacement
+from autolayout.capture.python.mutation_tracker import Change, MutationTracker
+from autolayout.core.modules import Replacement, is_installed
 from autolayout.guards.object_info import class_name
 from autolayout.guards.snapshot import Walk, path_of
 from autolayout.guards.sources import ATTRIBUTE, CODE, COMPARES_OBJECTS, MAKES_TEXT, Read, Reads
@@ -40,9 +40,16 @@ def _line_of(frame: Frame, steps: list[str]) -> SourceLine | None:
     return None
 
 
-def _check_objects(frame: Frame, walk: Walk, reads: Reads, mutations: MutationTracker) -> None:
-    change = mutations.change_in(walk, reads.names, frame.entered, frame.left)
-    if change is not None:
+def _may_be_set_up(walk: Walk, change: Change) -> bool:
+    """Return whether a change is of a kind that only a first call makes: an import, or a package's cache."""
+    function = walk.last_function_before(change.index)
+    return change.step.startswith("the import ") or (function is not None and is_installed(function))
+
+
+def _check_objects(frame: Frame, walk: Walk, reads: Reads, mutations: MutationTracker, is_first: bool) -> None:
+    for change in mutations.changes_in(walk, reads.names, frame.entered, frame.left):
+        if is_first and _may_be_set_up(walk, change):
+            continue
         steps = [*walk.steps_to(change.index), change.step]
         reason = f"changes {path_of(steps)}"
         if not change.by_the_call:
@@ -89,8 +96,10 @@ def _users_names(frame: Frame) -> frozenset[str]:
     return frozenset(computed).union(*(code.co_names for code in codes))
 
 
-def assumed_state(frame: Frame, mutations: MutationTracker) -> AssumedState:
+def assumed_state(frame: Frame, mutations: MutationTracker, is_first: bool = False) -> AssumedState:
     """Take a snapshot of the state that a finished call depends on.
+
+    With ``is_first``, the call is excused the changes that a second one is not expected to make.
 
     Raises:
         Unguardable: If the call changed some of that state, or if some of it cannot be watched.
@@ -106,6 +115,6 @@ def assumed_state(frame: Frame, mutations: MutationTracker) -> AssumedState:
     while more := _namespaces_read_whole(walk, reads) - reads.whole:
         reads.whole |= more
         walk, _ = walk_from(frame.module, reads, outside, hidden)
-    _check_objects(frame, walk, reads, mutations)
+    _check_objects(frame, walk, reads, mutations, is_first)
     _check_code(frame, walk)
     return AssumedState(reads, walk.nodes, outside, hidden, _users_names(frame))
