@@ -95,7 +95,7 @@ def _profile(args: argparse.Namespace, argv: list[str]) -> int:
         report = Report(trace_report(os.path.expanduser(args.trace)))
     else:
         _check_model_files(args)
-        from autolayout.cli.run import optimize
+        from autolayout.cli.profile import optimize
 
         report = optimize(args)
     report = Report({**report.data, "command": shlex.join(["autolayout", *shareable(argv)])})
