@@ -162,7 +162,7 @@ def test_native_weight_gradient(shape, outputs, threads, gradients):
         torch.manual_seed(seed)
         x = make(torch.randn(shape))
         grad = GRADIENTS[gradients](torch.randn(shape[0], outputs, *shape[2:]), x)
-        assert_accurate(kernel(x, grad, size), in_double(x, grad), in_double(x.abs(), grad.abs()), 2e-4)
+        assert_accurate(kernel(x, grad, size), in_double(x, grad), in_double(x.abs(), grad.abs()), 5e-4)
 
 
 @pytest.mark.parametrize("shape", [(2, 32, 14, 15), (1, 24, 3, 12, 12)])

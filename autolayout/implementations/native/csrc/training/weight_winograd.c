@@ -12,7 +12,8 @@
 #define PLANES 36
 #define WIDEST 64
 #define TINY (1.0f / 4096)  // of a typical tap. A smaller one may be swamped
-#define MOST_REDONE 12      // numbers for each pixel. With more, the direct method is faster
+#define SMALL (1.0f / 128)  // the same, beside a tap that is known to be
+#define MOST_SWAMPED 16     // taps of a block. With more, a no-data value is the likely cause, and spoils others too
 
 typedef struct {
   i64 a_stride, b_stride;           // from one tile's channels to the next one's
@@ -91,9 +92,9 @@ INLINE void transform_square(Square square, int side, i64 channels, float *to, i
   if (c < channels) transform_vector(&square, side, 0, to, plane, c, (channels - c) & (LANES - 1));
 }
 
-// Write the nine taps for one vector of input channels. The first plane of `sums` then holds the typical tap of each
-// channel that has a tiny one, NaN for one that is not finite, and otherwise zero. The same is added to `tiny`.
-INLINE void finish_vector(float *sums, i64 plane, float *to, i64 inputs, vec *tiny, i64 c, i64 count) {
+// Write the nine taps for one vector of input channels, and replace the first plane of `sums` with the size of a
+// typical tap. `check` becomes NaN if they are not finite, and otherwise positive if one is tiny.
+INLINE void finish_vector(float *sums, i64 plane, float *to, i64 inputs, vec *check, i64 c, i64 count) {
   vec half[6][3], line[6], done[3], total = splat(0.0f);
   UNROLL for (int i = 0; i < 6; i++) {
     UNROLL for (int j = 0; j < 6; j++) line[j] = in_register(load(sums + (i * 6 + j) * plane + c));
@@ -111,9 +112,8 @@ INLINE void finish_vector(float *sums, i64 plane, float *to, i64 inputs, vec *ti
       least = at_most(absolute(done[i]), least);
     }
   }
-  vec found = choose(least < typical * TINY, typical, typical * 0.0f);
-  store(sums + c, found);
-  *tiny += found;
+  store(sums + c, typical);
+  *check += choose(least < typical * TINY, splat(1.0f), typical * 0.0f);
 }
 
 // The tiles that a block sums at one depth of the kernel: those of its part, in the output planes at which that depth
@@ -179,85 +179,115 @@ static i64 next_strips(const Tiles *t, i64 tile, Strip *grad, Strip *x) {
   return tile + count;
 }
 
-typedef struct {
-  i64 grad, x;
-} Nonzeros;
+INLINE float *tap_at(const Tiles *t, i64 output, i64 input, i64 tap) {
+  return t->taps + output * t->block->row_stride + tap * t->block->inputs + input;
+}
 
-// Return whether a tiny tap is swamped, and if so count its channels' nonzero numbers. It is not swamped if it is a sum
-// of ordinary terms that happen to cancel, which the first few of them show.
-static int is_swamped(const Tiles *t, i64 output, i64 input, i64 tap, double typical, Nonzeros *nonzeros) {
-  double squares = 0;
+// Compute a tiny tap directly if it is swamped, and return whether it was. It is not if it is a sum of ordinary terms
+// that happen to cancel, which the first few of them show.
+static int mend_tap(const Tiles *t, i64 output, i64 input, i64 tap, double typical) {
+  double sum = 0, squares = 0;
   i64 down = tap / 3, right = tap % 3;
   for (i64 tile = t->first; tile < t->end;) {
     Strip grad, x;
     tile = next_strips(t, tile, &grad, &x);
     for (i64 i = larger(grad.top, x.top - down); i < smaller(grad.bottom, x.bottom - down); i++) {
       for (i64 j = larger(grad.left, x.left - right); j < smaller(grad.right, x.right - right); j++) {
-        double a = pixel_in(&grad, i, j)[output], b = pixel_in(&x, i + down, j + right)[input];
-        squares += a * b * (a * b);
-        nonzeros->grad += a != 0, nonzeros->x += b != 0;
+        double term = (double)pixel_in(&grad, i, j)[output] * pixel_in(&x, i + down, j + right)[input];
+        sum += term, squares += term * term;
       }
       if (squares * 256 > typical * typical) return 0;
     }
   }
+  *tap_at(t, output, input, tap) = (float)sum;
   return 1;
 }
 
-// Compute directly every tap of one input channel, or of one output channel. Returns how many nonzero numbers it has.
-static i64 redo_channel(const Tiles *t, int is_input, i64 channel) {
-  const Block *block = t->block;
-  i64 others = is_input ? block->outputs : block->inputs, sign = is_input ? -1 : 1, nonzeros = 0;
-  float sums[9][WIDEST] = {0};
-  double totals[9][WIDEST] = {0};
-  for (i64 tile = t->first; tile < t->end;) {
-    Strip own, other;
-    tile = is_input ? next_strips(t, tile, &other, &own) : next_strips(t, tile, &own, &other);
-    for (i64 i = own.top; i < own.bottom; i++) {
-      for (i64 j = own.left; j < own.right; j++) {
-        float value = pixel_in(&own, i, j)[channel];
-        if (value == 0) continue;
-        for (i64 tap = 0; tap < 9; tap++) {
-          i64 row = i + sign * (tap / 3), column = j + sign * (tap % 3);
-          if (row < other.top || row >= other.bottom || column < other.left || column >= other.right) continue;
-          const float *pixel = pixel_in(&other, row, column);
-          for (i64 c = 0; c < others; c += LANES) add_to(sums[tap] + c, value * load_first(pixel + c, others - c));
-        }
-        if (++nonzeros % (4 * STRIP) == 0) end_strip((float *)sums, (double *)totals, 9 * WIDEST);
-      }
+// One word for a tile of one channel has bit `6 * row + column` set for each pixel that is not zero.
+typedef uint64_t word __attribute__((may_alias));
+typedef uint64_t words __attribute__((vector_size(4 * LANES), aligned(8), may_alias));
+#define WORDS (LANES / 2)
+
+INLINE void mark_vector(const Strip *tile, int side, word *to, i64 stride, i64 c, i64 count) {
+  bits halves[2] = {0};  // of three rows each
+  UNROLL for (int i = 0; i < side; i++) {
+    if (i < tile->top || i >= tile->bottom) continue;
+    UNROLL for (int j = 0; j < side; j++) {
+      if (j < tile->left || j >= tile->right) continue;
+      halves[i / 3] |= (bits)(load_first(pixel_in(tile, i, j) + c, count) != 0.0f) & 1u << (i % 3 * 6 + j);
     }
   }
-  for (i64 tap = 0; tap < 9; tap++) {
-    for (i64 c = 0; c < others; c++) {
-      i64 output = is_input ? c : channel, input = is_input ? channel : c;
-      t->taps[output * block->row_stride + tap * block->inputs + input] = (float)(totals[tap][c] + sums[tap][c]);
-    }
-  }
-  return nonzeros;
+  for (i64 lane = 0; lane < count; lane++) to[(c + lane) * stride] = halves[0][lane] | (word)halves[1][lane] << 18;
 }
 
-typedef struct {
-  uint64_t inputs;  // a bit for each channel
-  i64 nonzeros;
-} Redone;
+INLINE int overlap(const word *grad, const word *x, i64 count, int tap) {
+  words found = {0};
+  for (i64 i = 0; i < count; i += WORDS)
+    found |= *(const words *)(grad + i) & *(const words *)(x + i) >> (tap / 3 * 6 + tap % 3);
+  word any = 0;
+  UNROLL for (int lane = 0; lane < WORDS; lane++) any |= found[lane];
+  return any != 0;
+}
 
-// Mend the swamped taps of one output channel. They come from sparse data as a rule, and then in whole channels, so the
-// sparser channel of each such pair is computed again.
-static void mend_output(const Tiles *t, i64 output, const float *typical, Redone *redone) {
-  const float *taps = t->taps + output * t->block->row_stride;
-  for (i64 input = 0, inputs = t->block->inputs; input < inputs; input++) {
-    if (typical[input] == 0) continue;
-    for (i64 tap = 0; tap < 9 && !(redone->inputs >> input & 1); tap++) {
-      Nonzeros nonzeros = {0, 0};
-      if (__builtin_fabsf(taps[tap * inputs + input]) >= typical[input] * TINY) continue;
-      if (!is_swamped(t, output, input, tap, typical[input], &nonzeros)) continue;
-      if (nonzeros.grad < nonzeros.x) {
-        redone->nonzeros += redo_channel(t, 0, output);
-        return;
-      }
-      redone->nonzeros += redo_channel(t, 1, input);
-      redone->inputs |= (uint64_t)1 << input;
+// A bit for each tap, for each output and input channel.
+typedef struct {
+  uint16_t of[WIDEST][WIDEST];
+  char in_output[WIDEST];  // whether an output channel may have any
+} TapSets;
+
+#define EACH_TAP(sets, block)                                                         \
+  for (i64 output = 0; output < (block)->outputs; output++)                           \
+    for (i64 input = 0; (sets).in_output[output] && input < (block)->inputs; input++) \
+      for (int rest = (sets).of[output][input], tap; rest && (tap = __builtin_ctz(rest), 1); rest &= rest - 1)
+
+// Add each tap that is tiny in a quarter of a channel's pairs to all of its pairs. In a flat image, a pair's planes can
+// all cancel together, and its rounding errors then do not look tiny.
+static void extend_to_channels(TapSets *sets, const Block *block) {
+  uint8_t by_output[WIDEST][9] = {0}, by_input[WIDEST][9] = {0};
+  uint16_t of_output[WIDEST] = {0}, of_input[WIDEST] = {0};
+  EACH_TAP(*sets, block) {
+    if (++by_output[output][tap] * 4 > block->inputs) of_output[output] |= 1 << tap;
+    if (++by_input[input][tap] * 4 > block->outputs) of_input[input] |= 1 << tap;
+  }
+  for (i64 output = 0; output < block->outputs; output++) {
+    for (i64 input = 0; input < WIDEST; input++) sets->of[output][input] |= of_output[output] | of_input[input];
+    sets->in_output[output] = 1;
+  }
+}
+
+// Set to zero the tiny taps whose terms are all zero, and take them out of the set. Channels that a ReLU leaves nearly
+// empty make thousands of those, and this finds them all in one pass. `a` and `b` are the planes' memory.
+static void clear_empty_taps(const Tiles *t, TapSets *tiny, word *a, word *b) {
+  TapSets empty = *tiny;
+  extend_to_channels(&empty, t->block);
+  i64 most = 16 * t->call->step, stride = most + WORDS;  // two floats each, where PLANES * step fit
+  for (i64 first = t->first; first < t->end; first += most) {
+    i64 count = smaller(most, t->end - first);
+    for (i64 i = 0; i < round_up(count, WORDS); i++) {
+      Square grad, x;
+      locate(t, first + smaller(i, count - 1), &grad, &x);
+      Strip grad_tile = strip_of(grad, 4, 4), x_tile = strip_of(x, 6, 6);
+      EACH_VECTOR(t->block->outputs, mark_vector, &grad_tile, 4, a + i, stride);
+      EACH_VECTOR(t->block->inputs, mark_vector, &x_tile, 6, b + i, stride);
+    }
+    EACH_TAP(empty, t->block) {
+      if (overlap(a + output * stride, b + input * stride, count, tap)) empty.of[output][input] ^= 1 << tap;
     }
   }
+  EACH_TAP(empty, t->block) {
+    *tap_at(t, output, input, tap) = 0;
+    tiny->of[output][input] &= ~(1 << tap);
+  }
+}
+
+// Note the tiny taps of one output channel, for one vector of input channels.
+INLINE void find_tiny(const Tiles *t, i64 output, const float *typical, TapSets *tiny, i64 c, i64 count) {
+  typedef uint16_t shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+  mask set = {0};
+  UNROLL for (int tap = 0; tap < 9; tap++) {
+    set |= (absolute(load_first(tap_at(t, output, c, tap), count)) < load(typical + c) * TINY) & 1 << tap;
+  }
+  *(shorts *)(tiny->of[output] + c) = __builtin_convertvector(set, shorts);
 }
 
 // Find the nine taps at one depth of the kernel. Returns 0 if the direct method has to.
@@ -280,18 +310,28 @@ static int sum_depth(const WeightGradient *call, const Block *block, i64 first_t
                      step > 0, NULL);
     }
   }
-  float tiny_taps[WIDEST];
+  TapSets tiny = {0};
   for (i64 output = 0; output < block->outputs; output++) {
-    vec tiny = splat(0.0f);
-    EACH_VECTOR(block->inputs, finish_vector, sums + output * layout.b_stride, layout.sum_plane,
-                all.taps + output * block->row_stride, block->inputs, &tiny);
-    tiny_taps[output] = sum_lanes(tiny);
-    if (__builtin_isnan(tiny_taps[output])) return 0;
+    vec check = splat(0.0f);
+    float *typical = sums + output * layout.b_stride;
+    EACH_VECTOR(block->inputs, finish_vector, typical, layout.sum_plane, tap_at(&all, output, 0, 0), block->inputs,
+                &check);
+    float found = sum_lanes(check);
+    if (__builtin_isnan(found)) return 0;
+    if (found > 0) EACH_VECTOR(block->inputs, find_tiny, &all, output, typical, &tiny);
+    tiny.in_output[output] = found > 0;
   }
-  Redone redone = {0, 0};
-  for (i64 output = 0; output < block->outputs; output++) {
-    if (tiny_taps[output] > 0) mend_output(&all, output, sums + output * layout.b_stride, &redone);
-    if (redone.nonzeros > MOST_REDONE * 16 * length) return 0;
+  i64 swamped = 0;
+  EACH_TAP(tiny, block) {
+    if (!(tiny.of[output][input] >> tap & 1)) continue;
+    float typical = sums[output * layout.b_stride + input];
+    if (!mend_tap(&all, output, input, tap, typical)) continue;
+    if (++swamped == 1) clear_empty_taps(&all, &tiny, (word *)a, (word *)b);
+    if (swamped > MOST_SWAMPED) return 0;
+    for (i64 other = 0; other < 9; other++) {
+      float size = __builtin_fabsf(*tap_at(&all, output, input, other));
+      if (size >= typical * TINY && size < typical * SMALL) mend_tap(&all, output, input, other, typical);
+    }
   }
   return 1;
 }
