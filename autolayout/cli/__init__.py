@@ -1,4 +1,4 @@
-"""The `autolayout` command. Only `profile` of a model imports torch."""
+"""The `autolayout` command. Only `profile` of a model, and a program under `run`, import torch."""
 
 from autolayout.cli.commands import main
 

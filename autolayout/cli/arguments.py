@@ -43,17 +43,33 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"autolayout {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose, add_arguments in (
+        ("run", "run a Python program, and optimize its models as it calls them", _run),
         ("profile", "optimize a model, or read a recorded trace, and write a report", _profile),
         ("show", "print a saved report", _show),
         ("check", "gate a saved report; exit with 3 if it fails", _check),
     ):
-        add_arguments(commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}."))
+        add_arguments(commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."))
     args = parser.parse_args(argv)
     try:
         _check_together(args)
     except InputError as error:
         commands.choices[args.command].error(str(error))
     return args
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--plan-after",
+        type=_number("a number of seconds, such as 5", "s"),
+        metavar="SECONDS",
+        help="how long a kind of call runs unplanned (default: as long as planning would take)",
+    )
+    add("--strategy", choices=("measured", "channels_last"), help="as for profile")
+    add("--out", metavar="DIR", help="the report's folder (default: a new temporary one)")
+    add("--name", help="writes NAME.html, NAME.json and NAME.md (default: the program's name)")
+    add("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
+    add("program", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the program, and then its own arguments")
 
 
 def _profile(parser: argparse.ArgumentParser) -> None:
@@ -164,6 +180,10 @@ def _check_together(args: argparse.Namespace) -> None:
         # An unset shell variable must not quietly switch a gate off.
         if value == "":
             raise InputError(f"{_spelling(key)} is empty")
+    if args.command == "run":
+        args.program = args.program[args.program[:1] == ["--"] :]
+        if not args.program:
+            raise InputError("name the script to run, or -m and a module")
     if args.command == "check" and not args.baseline:
         for key in ("max_slowdown", "max_share_drop"):
             if vars(args)[key] is not None:

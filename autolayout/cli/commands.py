@@ -1,4 +1,4 @@
-"""The three commands, and the one place where errors become messages and exit codes."""
+"""The commands, and the one place where errors become messages and exit codes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from autolayout.cli import arguments
+from autolayout.cli import arguments, script
 from autolayout.errors import InputError
 from autolayout.report import Report, check_writable, comparison, files, gate, markdown, schema, summary, terminal
 from autolayout.report.wording import printable, shareable
@@ -33,13 +33,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         The exit code. An error in the user's input is printed, not raised.
     """
     argv = list(sys.argv[1:] if argv is None else argv)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a legacy code page must not cost the user a report
     try:
         args = arguments.parse(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
+    if args.command == "run":
+        return _run(args)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a legacy code page must not cost the user a report
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _complain("warning", message)
@@ -55,6 +57,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _complain("error", "interrupted")
         return INTERRUPTED
+
+
+def _run(args: argparse.Namespace) -> int:
+    """Run a program. Its own errors, exit code and streams are left alone."""
+    try:
+        start = script.prepare(args)
+    except InputError as error:
+        _complain("error", error)
+        return ERROR
+    return start()
 
 
 class _LogFormatter(logging.Formatter):

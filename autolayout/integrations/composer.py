@@ -10,9 +10,10 @@ import torch
 from composer.core import Algorithm, Event, State
 from composer.loggers import Logger
 from composer.utils import dist
+from torch import nn
 
 from autolayout import devices
-from autolayout.core.layout import apply_channels_last
+from autolayout.api import report_of
 from autolayout.integrations._shared import check_options, optimize_in_place
 from autolayout.report import Report
 
@@ -22,26 +23,25 @@ log = logging.getLogger(__name__)  # "logger" is Composer's
 _AUTOCAST = {"amp_fp16": torch.float16, "amp_bf16": torch.bfloat16}
 
 
-def _broadcast(value: Any) -> Any:
-    box = [value]
-    dist.broadcast_object_list(box)
-    return box[0]
-
-
 class AutoLayout(Algorithm):
     """Optimizes the model in place on ``Event.INIT``. List it after any algorithm that replaces layers.
 
     Args:
-        sample_input: One microbatch, as the dataloader yields it. Without one, the weights are put in channels_last and
-            nothing is measured.
+        sample_input: One microbatch, as the dataloader yields it. Without one, each kind of call is planned as it
+            comes.
         options: Keyword arguments for ``autolayout.optimize``. ``autocast`` follows the trainer's precision.
     """
 
     def __init__(self, sample_input: Any = None, **options: Any) -> None:
         super().__init__()
-        check_options(sample_input, options)
+        check_options(options)
         self.sample_input, self.options = sample_input, options
-        self.report: Report | None = None
+        self._model: nn.Module | None = None
+
+    @property
+    def report(self) -> Report | None:
+        """The report of the plans so far, or None before the trainer has started."""
+        return None if self._model is None else report_of(self._model)
 
     def __repr__(self) -> str:
         return "AutoLayout()"  # Composer stores it in checkpoints
@@ -51,10 +51,11 @@ class AutoLayout(Algorithm):
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         model = state.model
+        is_first_rank = dist.get_global_rank() == 0
         if self.sample_input is None:
-            apply_channels_last(model)
-            log.info("%s changed to the channels_last memory format", type(model).__name__)
-            logger.log_hyperparameters({"autolayout/strategy": "one_liner"})
+            optimize_in_place(model, None, self.options, is_first_rank)
+            self._model = model
+            logger.log_hyperparameters({"autolayout/strategy": self.options.get("strategy", "measured")})
             return
         options = {"autocast": _AUTOCAST.get(state.precision.value), **self.options}
         # With a parallelism_config, Composer moves the model only after this event.
@@ -66,12 +67,13 @@ class AutoLayout(Algorithm):
         modes = {module: module.training for module in model.modules()}
         model.train()  # as Composer will before the first batch
         try:
-            self.report = optimize_in_place(model, (batch,), options, dist.get_global_rank() == 0, _broadcast)
+            optimize_in_place(model, (batch,), options, is_first_rank)
         finally:
             for module, training in modes.items():
                 module.training = training
-        log.info("%s", self.report)
-        plan, speedup = self.report.data["plan"], self.report.data["speedup"]
+        self._model, report = model, report_of(model)
+        log.info("%s", report)
+        plan, speedup = report.data["plan"], report.data["speedup"]
         logger.log_hyperparameters({
             "autolayout/strategy": plan["strategy"],
             "autolayout/applied": plan["applied"],

@@ -1,20 +1,17 @@
-"""``torch.compile(model, backend="autolayout")``: optimize each graph that Dynamo captures, on its first call."""
+"""``torch.compile(model, backend="autolayout")``: optimize each graph that Dynamo captures."""
 
 from __future__ import annotations
 
 import logging
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from autolayout.api import optimize, report_of
+from autolayout.api import optimize
 from autolayout.capture.operators import CONVOLUTIONS, op_name
-from autolayout.errors import FallbackWarning, InputError
 from autolayout.integrations._shared import check_options
-from autolayout.report import Report
 
 __all__ = ["backend"]
 
@@ -55,43 +52,28 @@ class _Compiled:
         self.module, self.options = module, options
         # Dynamo runs one graph for every model of the same structure.
         self.instances: dict[tuple[int, ...], nn.Module] = {}
-        self.report: Report | None = None
 
     def __call__(self, *arguments: Any) -> Any:
         key, inputs = tuple([id(arguments[place]) for place in self.places]), [arguments[at] for at in self.others]
         if key not in self.instances:
             if len(self.instances) >= _MOST_INSTANCES:
                 return self.module(*arguments)
-            self.instances[key] = self._optimized(arguments, inputs)
+            model = Captured(self.module, {place: arguments[place] for place in self.places})
+            self.instances[key] = optimize(model, **{"plan_after": 0, **self.options})
         return self.instances[key](*inputs)
-
-    def _optimized(self, arguments: Sequence[Any], inputs: list[Any]) -> nn.Module:
-        model = Captured(self.module, {place: arguments[place] for place in self.places})
-        model.train(torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in arguments))
-        options = dict(self.options)
-        if self.report is not None:
-            options.update(plan=self.report, report=None, only=None, exclude=None, pin=None)
-        try:
-            fast = optimize(model, tuple(inputs), **options)
-        except InputError as error:
-            warnings.warn(f"autolayout runs one of Dynamo's graphs as it is: {error}", FallbackWarning, stacklevel=2)
-            return model
-        self.report = self.report or report_of(fast)
-        logger.info("%s", report_of(fast))
-        return fast
 
 
 def backend(
     module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """Return a function that runs one of Dynamo's graphs, and optimizes it on its first call.
+    """Return a function that runs one of Dynamo's graphs, and plans it within its first three calls.
 
     Args:
         module: The graph.
         examples: Its inputs, the weights among them.
         options: Keyword arguments for ``autolayout.optimize``.
     """
-    check_options(examples, options or {})
+    check_options(options or {})
     if not any(op_name(node) in CONVOLUTIONS for node in module.graph.nodes):
         return module.forward
     # Reading the code makes Dynamo's module generate its forward now. Doing so inside a traced run would be an effect.

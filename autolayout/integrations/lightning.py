@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,11 +11,12 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
-from autolayout.core.layout import apply_channels_last
+from autolayout.api import report_of
 from autolayout.errors import InputError
 from autolayout.integrations._shared import check_options, optimize_in_place
 from autolayout.report import Report
 from autolayout.rewrite.plan_table import table_of
+from autolayout.sandbox.inputs import wrapper_of
 
 __all__ = ["AutoLayout"]
 
@@ -24,8 +24,15 @@ logger = logging.getLogger(__name__)
 _AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
 
-def _has_convolutions(module: nn.Module) -> bool:
-    return any(nn.parameter.is_lazy(weight) or weight.dim() > 2 for weight in module.parameters())
+def _children_with_convolutions(module: nn.Module) -> list[str]:
+    """Return the names of the children that have convolutions. A ModuleList or a ModuleDict stands for its items."""
+    names = []
+    for name, child in module.named_children():
+        if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+            names += [f"{name}.{inner}" for inner in _children_with_convolutions(child)]
+        elif any(nn.parameter.is_lazy(weight) or weight.dim() > 2 for weight in child.parameters()):
+            names.append(name)
+    return names
 
 
 def _path_for(path: Any, child: str) -> Path:
@@ -39,21 +46,20 @@ class AutoLayout(Callback):
 
     Args:
         sample_input: A dict from the names of children to their sample inputs; or just the sample, where only one child
-            has convolutions. Without one, the children's weights are put in channels_last and nothing is measured.
+            has convolutions. Without one, each child that has convolutions is planned as its calls come.
         options: Keyword arguments for ``autolayout.optimize``. ``autocast`` follows the trainer's precision. With
             several children, the paths in ``report`` and ``plan`` get ``-CHILD`` before their suffix.
     """
 
     def __init__(self, sample_input: Any = None, **options: Any) -> None:
-        check_options(sample_input, options)
+        check_options(options)
         self.sample_input, self.options = sample_input, options
-        self.reports: dict[str, Report] = {}
+        self._children: dict[str, nn.Module] = {}
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self.sample_input is None:  # now, because DDP and optimizers record the weights' strides
-            for name, child in pl_module.named_children():
-                apply_channels_last(child)
-                logger.info("%s changed to the channels_last memory format", name)
+    @property
+    def reports(self) -> dict[str, Report]:
+        """The report of each child's plans so far."""
+        return {name: report_of(child) for name, child in self._children.items()}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._optimize(trainer, pl_module, again=True)
@@ -65,11 +71,13 @@ class AutoLayout(Callback):
 
     def _samples(self, pl_module: LightningModule) -> Mapping[str, Any]:
         sample, modules = self.sample_input, dict(pl_module.named_modules())
+        names = _children_with_convolutions(pl_module)
+        if sample is None:
+            return dict.fromkeys(name for name in names if not any(map(wrapper_of, modules[name].modules())))
         if isinstance(sample, Mapping) and any(name in modules for name in sample):
             for name in sample.keys() - (modules.keys() - {""}):
                 raise InputError(f"the LightningModule has no child named {name!r}")
             return sample
-        names = [name for name, child in pl_module.named_children() if _has_convolutions(child)]
         if len(names) != 1:
             raise InputError(
                 f"the children with convolutions are {names}; pass a dict from each child's name to its sample input"
@@ -78,7 +86,7 @@ class AutoLayout(Callback):
 
     def _optimize(self, trainer: Trainer, pl_module: LightningModule, again: bool) -> None:
         """Optimize the children, which by now are on their device and have their final layers."""
-        samples = {} if self.sample_input is None else self._samples(pl_module)
+        samples = self._samples(pl_module)
         for name, sample in samples.items():
             child = pl_module.get_submodule(name)
             if not again and table_of(child) is not None:
@@ -87,7 +95,8 @@ class AutoLayout(Callback):
             for key in ("report", "plan"):
                 if len(samples) > 1 and options.get(key) is not None:
                     options[key] = _path_for(options[key], name)
-            sample = trainer.precision_plugin.convert_input(trainer.strategy.batch_to_device(sample))
-            broadcast = functools.partial(trainer.strategy.broadcast, src=0)
-            self.reports[name] = optimize_in_place(child, sample, options, trainer.is_global_zero, broadcast)
-            logger.info("%s: %s", name, self.reports[name])
+            if sample is not None:
+                sample = trainer.precision_plugin.convert_input(trainer.strategy.batch_to_device(sample))
+            optimize_in_place(child, sample, options, trainer.is_global_zero)
+            self._children[name] = child
+            logger.info("%s: %s", name, report_of(child))

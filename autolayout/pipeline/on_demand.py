@@ -66,6 +66,7 @@ class OnDemandPlanner:
         records: The report of each plan, the main one first.
         methods: The methods that have been planned.
         planning_seconds: The time that it has spent on planning.
+        planned_by: The thread that did so last.
         failure: The latest error that kept a call from being planned.
     """
 
@@ -73,7 +74,7 @@ class OnDemandPlanner:
         self.arguments = dataclasses.replace(arguments, kwargs=None, plan=None, report=None, profiles=False)
         self.records: list[dict[str, Any]] = []
         self.methods: set[str] = set()
-        self.planning_seconds = 0.0
+        self.planning_seconds, self.planned_by = 0.0, 0
         self.failure: str | None = None
         self._report_path = arguments.report and os.path.abspath(arguments.report)
         self._report: Report | None = None
@@ -245,6 +246,7 @@ class OnDemandPlanner:
         if history is not None:
             history.calls_when_planned = history.calls + threading.active_count() - 1
         self._due.pop((outline, refusal), None)
+        self.planned_by = threading.get_ident()
         self.planning_seconds += time.perf_counter() - start
         return result
 

@@ -23,6 +23,14 @@ from autolayout.sandbox.process import keep_batch_norm_local
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule", "OptimizedModule")
 
 
+def wrapper_of(module: nn.Module) -> str | None:
+    """Return the name of the tool that has wrapped or sharded a module, if one has."""
+    wrappers = [kind.__name__ for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS]
+    if wrappers or private.managed_by_fsdp(module):
+        return (wrappers or ["FSDP"])[0].replace("OptimizedModule", "torch.compile")
+    return None
+
+
 def check_model(model: object) -> None:
     """Raise TypeError for what is not a module, and InputError for a module that is scripted or wrapped."""
     if not isinstance(model, nn.Module):
@@ -31,9 +39,7 @@ def check_model(model: object) -> None:
     if isinstance(model, torch.jit.ScriptModule):
         raise InputError("the model is TorchScript, which cannot be traced; pass the module that it was made from")
     for path, module in model.named_modules():
-        wrappers = [kind.__name__ for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS]
-        if wrappers or private.managed_by_fsdp(module):
-            wrapper = (wrappers or ["FSDP"])[0].replace("OptimizedModule", "torch.compile")
+        if (wrapper := wrapper_of(module)) is not None:
             raise InputError(
                 f"{repr(path) if path else 'the model'} is wrapped by {wrapper}; call autolayout before wrapping"
             )

@@ -78,7 +78,7 @@ def test_the_backend(training):
     for model in (Net().train(training), Net().train(training)):  # Dynamo gives both one graph
         twin = copy.deepcopy(model)
         compiled = torch.compile(model, backend="autolayout", options={"strategy": "channels_last"})
-        for batch in (2, 3, 4):
+        for batch in (2, 3, 4, 3, 4):
             assert_same(compiled, twin, image(batch))
             for each in (model, twin):
                 each.stem[0].weight.data.mul_(0.9)

@@ -33,7 +33,7 @@ def outcome(trainer):
 def algorithm(**options):
     from autolayout.integrations.composer import AutoLayout
 
-    return AutoLayout([image(4), torch.zeros(4, dtype=torch.long)], **options) if options else AutoLayout()
+    return AutoLayout([image(4), torch.zeros(4, dtype=torch.long)], **options)
 
 
 def test_a_measured_plan_trains_like_the_original_and_is_logged(caplog):
@@ -44,12 +44,12 @@ def test_a_measured_plan_trains_like_the_original_and_is_logged(caplog):
     assert used.report.speedup and str(used.report) in caplog.text
 
 
-def test_without_a_sample_it_does_what_channels_last_does():
-    from composer.algorithms import ChannelsLast
+def test_without_a_sample_calls_are_planned_as_they_come():
+    from autolayout.integrations.composer import AutoLayout
 
-    ours, theirs = fit([algorithm()]), fit([ChannelsLast()])
-    assert_close(outcome(ours), outcome(theirs), 0)
-    assert [p.stride() for p in ours.state.model.parameters()] == [p.stride() for p in theirs.state.model.parameters()]
+    trainer = fit([used := AutoLayout(strategy="channels_last", plan_after=0)])
+    assert_close(outcome(trainer), outcome(fit([])), 1e-3)
+    assert used.report.plan["applied"]
 
 
 def test_a_checkpoint_resumes_without_the_algorithm(tmp_path):

@@ -58,9 +58,12 @@ def test_resuming_from_a_checkpoint_of_either_kind(tmp_path, first):
     assert_fast(model.net)
 
 
-def test_without_a_sample_it_is_the_one_liner():
-    _, model = fit([AutoLayout()])
-    assert model.net.stem[0].weight.stride(1) == 1
+def test_without_a_sample_calls_are_planned_as_they_come():
+    _, model = fit([used := AutoLayout(strategy="channels_last", plan_after=0)])
+    assert {call["mode"]: call["applied"] for call in used.reports["net"].plan["calls"]} == {
+        "training": 1,
+        "inference": 1,
+    }
     assert_close(outcome(model), outcome(fit([])[1]), 1e-3)
 
 

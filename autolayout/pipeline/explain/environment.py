@@ -29,20 +29,24 @@ def _cudnn() -> dict[str, Any]:
     return flags
 
 
-def environment(workload: Workload) -> dict[str, Any]:
-    """Return the report's ``environment``."""
-    device = devices.of(workload.device)
+def machine(place: torch.device) -> dict[str, Any]:
+    """Return the part of a report's ``environment`` that does not depend on the model."""
+    device = devices.of(place)
     loaded = [name for name in _LIBRARIES if sys.modules.get(name)]
     libraries = {name: str(getattr(sys.modules[name], "__version__", "")) for name in loaded}
     return {
-        "device": str(workload.device),
+        "device": str(place),
         "device_name": device.name(),
         "torch": str(torch.__version__),
         "autolayout": autolayout.__version__,
         "python": platform.python_version(),
         "libraries": {**libraries, **device.libraries()},
         "threads": torch.get_num_threads(),
-        "dtype": dtype_name(next((p.dtype for p in workload.model.parameters() if p.is_floating_point()), None)),
-        "autocast": dtype_name(workload.autocast),
         "cudnn": _cudnn(),
     }
+
+
+def environment(workload: Workload) -> dict[str, Any]:
+    """Return the report's ``environment``."""
+    dtype = next((weight.dtype for weight in workload.model.parameters() if weight.is_floating_point()), None)
+    return {**machine(workload.device), "dtype": dtype_name(dtype), "autocast": dtype_name(workload.autocast)}
