@@ -158,9 +158,8 @@ def _workload(device: str, case: Case) -> models.Workload:
 def benchmark(device: str, case: Case, folder: Path) -> Outcome:
     """Race autolayout against the one-liner, and save its report in a folder."""
     rehearsal = devices.of(device).is_host
-    row = _race(device, case, "autolayout", budget=0.5 if rehearsal else 8)
+    row = _race(device, case, "autolayout", budget=0.5 if rehearsal else 8, report=folder / f"{case.label}.json")
     ours, one_liner, report = row["autolayout"], row["one_liner"], row["autolayout"].report
-    report.save(folder / f"{case.label}.json")
     if case.keep_traces:
         _keep_traces(device, case, report, folder / f"{case.label}-traces")
     gain = ratio(one_liner.times, ours.times)

@@ -32,3 +32,10 @@ def register(monkeypatch):
     """autolayout.register, undone after the test."""
     monkeypatch.setattr(registry, "_entries", list(autolayout.registered()))
     return autolayout.register
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    """Turn the cache on disk on, and return its folder, which does not exist yet."""
+    monkeypatch.setenv("AUTOLAYOUT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

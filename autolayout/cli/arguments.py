@@ -47,6 +47,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         ("profile", "optimize a model, or read a recorded trace, and write a report", _profile),
         ("show", "print a saved report", _show),
         ("check", "gate a saved report; exit with 3 if it fails", _check),
+        ("cache", "show the cache of measured plans, or clear it", _cache),
     ):
         add_arguments(commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."))
     args = parser.parse_args(argv)
@@ -172,6 +173,10 @@ def _check(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="pass although part of the baseline cannot be compared, as on another processor",
     )
+
+
+def _cache(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--clear", action="store_true", help="remove its entries, and no other file in its folder")
 
 
 def _check_together(args: argparse.Namespace) -> None:

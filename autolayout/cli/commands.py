@@ -14,10 +14,11 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from autolayout import disk_cache
 from autolayout.cli import arguments, script
 from autolayout.errors import InputError
 from autolayout.report import Report, check_writable, comparison, files, gate, markdown, schema, summary, terminal
-from autolayout.report.wording import printable, shareable
+from autolayout.report.wording import plural, printable, shareable
 
 logger = logging.getLogger(__name__)
 FINE, ERROR, GATE_FAILED, INTERRUPTED = 0, 1, 3, 130
@@ -49,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return _show(args)
             if args.command == "check":
                 return _check(args)
+            if args.command == "cache":
+                return _cache(args)
             with _log_shown() if args.verbose else contextlib.nullcontext():
                 return _profile(args, argv)
     except (InputError, OSError) as error:
@@ -174,6 +177,22 @@ def _check(args: argparse.Namespace) -> int:
     _append_to_step_summary(markdown.gate(result, summary.name(report), figures, folded))
     _print(terminal.gate(result))
     return GATE_FAILED if result.failures else FINE
+
+
+def _cache(args: argparse.Namespace) -> int:
+    folder, entries = disk_cache.folder(), disk_cache.entries()
+    if folder is None:
+        _print(f"The cache is off. Set {disk_cache.VARIABLE} to a folder to turn it on.")
+        return FINE
+    kinds = [entry.kind for entry in entries]
+    contents = f"{plural(kinds.count(disk_cache.PLAN), 'plan')} and {plural(kinds.count(disk_cache.LAYER), 'layer')}"
+    if args.clear:
+        disk_cache.clear()
+        _print(printable(f"Removed {contents} from {folder}."))
+    else:
+        size = f"{sum(entry.nbytes for entry in entries) / 2**20:.1f} of at most {disk_cache.LIMIT_BYTES >> 20} MiB"
+        _print(printable(f"{folder} holds {contents}, in {size}."))
+    return FINE
 
 
 def _default_name(args: argparse.Namespace) -> str:

@@ -120,8 +120,9 @@ class Partition:
     ) -> Layer:
         """Claim the layer that starts at ``head``: the longest match, or the node alone."""
         analysis = self.analysis
-        found = [(entry, entry.match(graph, head, types)) for entry in implementations if graph.is_free(head)]
-        matched = [(entry, match) for entry, match in found if match is not None]
+        by_pattern = {id(entry.layers): entry for entry in implementations}  # many share one, and matching is slow
+        found = {key: entry.match(graph, head, types) for key, entry in by_pattern.items() if graph.is_free(head)}
+        matched = [(entry, match) for entry in implementations if (match := found.get(id(entry.layers))) is not None]
         claims = [(entry, match) for entry, match in matched if self._may_claim(entry, head)]
         longest = max((match for _, match in claims), key=lambda match: len(match.nodes), default=Match((head,), head))
         # A chain of modules sets the extent, so that a longer pattern cannot hide the layers that follow it.

@@ -5,6 +5,7 @@ Trying an operation cannot show either safely, so both are listed here.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -190,3 +191,12 @@ def barrier(node: fx.Node, training: bool) -> Barrier | None:
     if name in SAME_AXES or name in NEW_AXES or name in TOKENS:
         return None
     return Barrier(f"{name} is not known to ignore strides", "Register an implementation for its module.")
+
+
+def multiplications(node: fx.Node) -> int:
+    """Return a measure of a node's work. All but convolutions and linear layers count one for each element."""
+    result = tensor_meta(node)
+    if result is None or not node.op.startswith("call"):
+        return 0
+    weight = tensor_meta(argument(node, 1, "weight")) if kind(node) in CONVOLUTIONS | {"linear"} else None
+    return math.prod(result.shape) * (math.prod(weight.shape[1:]) if weight else 1)

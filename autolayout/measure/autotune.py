@@ -17,12 +17,14 @@ from autolayout.capture.program import info, tensor_meta
 from autolayout.core.layout import channels_last
 from autolayout.implementations.cuda import toolkit
 from autolayout.layers.partition import Layer
+from autolayout.layers.rules import multiplications
 from autolayout.measure import priorities
 from autolayout.measure.benchmark import LayerBenchmark, time_together
 from autolayout.measure.budget import Budget, Kind
+from autolayout.measure.cached_timings import CachedTimings
 from autolayout.measure.check_candidates import CandidateCheck, signature
 from autolayout.measure.conversions import DISPATCH_US, ConversionCosts
-from autolayout.measure.offers import Job, offers, preferences, without_timing
+from autolayout.measure.offers import Job, fastest_first, offers, outrun, preferences, without_timing
 from autolayout.measure.progress import Progress
 from autolayout.plan.decide import rule_out
 from autolayout.plan.records import AS_WRITTEN, TORCH, Candidate, Candidates, Value
@@ -35,6 +37,8 @@ __all__ = ["Job", "SearchSpace", "autotune"]
 logger = logging.getLogger(__name__)
 _TUNING_RUNS = 2  # tuning takes about as long as timing this many candidates
 _BATCH_LAYERS = 16  # at most, in one profiler session
+# Without a profile: how often a layer moves each byte of its output, and the multiplications that cost one move.
+_MOVES_PER_BYTE, _PER_MOVE = 2, 8
 _CONVERSIONS_S = 1.0  # conversions may be timed for this long after the budget has run out
 
 
@@ -57,7 +61,13 @@ class SearchSpace:
     timed: bool
 
 
-def autotune(workload: Workload, jobs: Sequence[Job], budget_s: float | None, progress: Progress) -> list[SearchSpace]:
+def autotune(
+    workload: Workload,
+    jobs: Sequence[Job],
+    budget_s: float | None,
+    progress: Progress,
+    cached: CachedTimings | None = None,
+) -> list[SearchSpace]:
     """Try every candidate that could be chosen. With a budget, time those that the profile points to.
 
     Args:
@@ -65,6 +75,7 @@ def autotune(workload: Workload, jobs: Sequence[Job], budget_s: float | None, pr
         jobs: Its graphs.
         budget_s: The seconds for timing, or None to time nothing. Compiling does not count.
         progress: Advances once for each layer.
+        cached: Where to look for a layer's times before measuring them, and to store them afterwards.
 
     Returns:
         One SearchSpace for each job.
@@ -84,7 +95,7 @@ def autotune(workload: Workload, jobs: Sequence[Job], budget_s: float | None, pr
         # The last session of the layers and the one of the conversions are paid for in advance.
         budget = Budget((budget_s or 0.0) - 2 * clock.batch_cost_s(workload.device), _kinds(graphs))
         with torch.set_grad_enabled(workload.training):
-            _Benchmarks(workload, budget).run(graphs, progress)
+            _Benchmarks(workload, budget, cached).run(graphs, progress)
     logger.info("tried the layers with %.1f s left, and %.1f s of compiling", budget.left_s(), budget.compiled_s)
 
     costs = ConversionCosts(workload.device, workload.training)
@@ -111,11 +122,12 @@ class _JobState:
         self.offers = {layer.name: offers(self.job, layer, self.root) for layer in self.partition.layers}
 
     def charge(self, layer: Layer) -> LabelCost:
-        """Return what the profile shows for a layer, or without a profile a guess from the size of its output."""
+        """Return what the profile shows for a layer, or else a guess from its output and its arithmetic."""
         if self.job.charges is not None:
             return self.job.charges.get(layer.name, LabelCost())
-        meta = tensor_meta(layer.output)
-        return LabelCost(meta.nbytes / 1e3 if meta else 0.0)
+        meta, device = tensor_meta(layer.output), devices.of(self.partition.program.conditions.device_type)
+        work = _MOVES_PER_BYTE * (meta.nbytes if meta else 0) + sum(map(multiplications, layer.nodes)) / _PER_MOVE
+        return LabelCost(work / device.bytes_per_us * (3 if self.partition.analysis.training else 1))
 
     def worth_timing(self, step_us: float) -> set[str]:
         """Return the layers that have a choice, and lie in a subgraph with enough to gain."""
@@ -185,7 +197,9 @@ def _kinds(graphs: Sequence[_JobState]) -> dict[str, Kind]:
     for graph in graphs:
         for layer in map(graph.partition.by_name.__getitem__, sorted(graph.worth)):
             key, time_us = signature(graph.partition, layer, []), graph.charge(layer).time_us
-            names = [c.choice.implementation for c in graph.offers[layer.name] if not c.unavailable]
+            offered = graph.offers[layer.name]
+            losers = outrun(offered, graph.job.wanted.get(layer.name))
+            names = [c.choice.implementation for n, c in enumerate(offered) if not c.unavailable and n not in losers]
             tuned = [name for name in names if name != TORCH and layer.matches[name][0].tune]
             others_us = kinds[key].total_us if key in kinds else 0.0
             kinds[key] = Kind(time_us, others_us + time_us, len(names) + _TUNING_RUNS * len(tuned))
@@ -195,8 +209,9 @@ def _kinds(graphs: Sequence[_JobState]) -> dict[str, Kind]:
 class _Benchmarks:
     """Holds one benchmark for each distinct layer. On a GPU, several wait to be timed in one profiler session."""
 
-    def __init__(self, workload: Workload, budget: Budget) -> None:
-        self._workload, self._budget = workload, budget
+    def __init__(self, workload: Workload, budget: Budget, cached: CachedTimings | None) -> None:
+        self._workload, self._budget, self._cached = workload, budget, cached
+        self._measured: dict[str, list[Candidate]] = {}  # what was offered for each layer that is timed now
         self._timed: dict[str, LayerBenchmark] = {}
         self._untimed: dict[str, LayerBenchmark] = {}
         self._waiting: list[LayerBenchmark] = []
@@ -216,28 +231,38 @@ class _Benchmarks:
             for graph, layer in sorted(layers, key=lambda pair: -pair[0].charge(pair[1]).time_us):
                 graph.benchmarks[layer.name] = self._benchmark(graph, layer)
             self._time_waiting()
+        if self._cached is not None:
+            for key, offered in self._measured.items():
+                self._cached.write(key, offered, self._timed[key].candidates)
 
     def _benchmark(self, graph: _JobState, layer: Layer) -> LayerBenchmark:
         job, inputs = graph.job, [graph.arriving(value) for value in layer.inputs]
         offered, wanted, rounds = graph.offers[layer.name], job.wanted.get(layer.name), 0
-        if layer.name in graph.worth:
-            rounds = self._budget.rounds(signature(job.partition, layer, []))
-        key = signature(job.partition, layer, inputs) + repr((offered, wanted))
+        key = signature(job.partition, layer, inputs) + repr((offered, wanted, job.partition.cache_weights))
         if key in self._timed:
             return self._timed[key]
-        if key in self._untimed and not rounds:
-            return self._untimed[key]
 
         def start(candidates: Sequence[Candidate]) -> LayerBenchmark:
             return LayerBenchmark(
                 CandidateCheck(self._workload, job.partition, layer, graph.root, inputs, self._budget), candidates
             )
 
+        if layer.name in graph.worth:
+            kind = signature(job.partition, layer, [])
+            if self._cached is not None and (known := self._cached.read(key, offered)):
+                self._budget.skip(kind)
+                benchmark = self._timed[key] = start(known)
+                benchmark.try_in_order([*preferences(known, wanted), *fastest_first(known)])
+                return benchmark
+            rounds = self._budget.rounds(kind)
+        if key in self._untimed and not rounds:
+            return self._untimed[key]
+
         def run() -> LayerBenchmark:
             if rounds:
                 benchmark = start(offered)
                 with self._budget.timing():
-                    benchmark.try_all(rounds)
+                    benchmark.try_all(rounds, outrun(offered, wanted))
             else:
                 benchmark = start(without_timing(offered, wanted, job.only_wanted))
                 benchmark.try_in_order(preferences(benchmark.candidates, wanted))
@@ -252,6 +277,7 @@ class _Benchmarks:
         if not rounds:
             return self._untimed.setdefault(key, benchmark)
         self._waiting.append(benchmark)
+        self._measured[key] = offered
         held_bytes = sum(other.held_bytes() for other in self._waiting)
         if held_bytes >= devices.of(self._workload.device).batch_bytes or len(self._waiting) >= _BATCH_LAYERS:
             self._time_waiting()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,17 +42,24 @@ class LayerBenchmark:
 
     def try_in_order(self, preferences: Sequence[Sequence[int]]) -> None:
         """For each list of places, try the candidates only until one passes. The layer as written needs no check."""
+        passed = {0}
         for places in preferences:
             for place in places:
-                if place == 0 or self._try(place):
+                if place in passed or self._try(place):
+                    passed.add(place)
                     break
             self._drop(self._held.keys() - {0})
         self.finish()
 
-    def try_all(self, rounds: int) -> None:
-        """Try every available candidate, and hold them for ``time_together``."""
+    def try_all(self, rounds: int, outrun: Mapping[int, int]) -> None:
+        """Try every available candidate that could win, and hold them for ``time_together``.
+
+        ``outrun`` gives, by their places, the candidates that are tried only if another one fails.
+        """
         self._rounds = rounds
-        for place in range(1, len(self.candidates)):
+        for place in sorted(range(1, len(self.candidates)), key=outrun.__contains__):
+            if place in outrun and not self.candidates[outrun[place]].unavailable:
+                continue
             if sum(built.cache.nbytes() for built in self._held.values()) > _HELD_WEIGHT_BYTES:
                 self._keep_fastest()
             self._try(place)

@@ -97,6 +97,11 @@ class Budget:
             logger.debug("%d rounds for %s, with %.1f s left", self._rounds[key], kind, self.left_s())
         return self._rounds.get(key, 0)
 
+    def skip(self, key: str) -> None:
+        """Keep no time for a kind of layer, because its times are known."""
+        self._waiting.pop(key, None)
+        self._rounds.setdefault(key, clock.FEWEST_ROUNDS)
+
     def reconsider(self) -> bool:
         """Let the kinds that got no rounds ask again. Return whether there are any, and time for them."""
         self._waiting = {key: kind for key, kind in self._kinds.items() if not self._rounds.get(key)}

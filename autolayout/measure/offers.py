@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,9 +12,12 @@ from torch import nn
 from autolayout.layers import candidates
 from autolayout.layers.partition import Layer, Partition
 from autolayout.plan.decide import by_preference, rule_out
-from autolayout.plan.records import LAYOUTS, TORCH, Candidate, Candidates, Choice
+from autolayout.plan.records import CHANNELS_LAST, LAYOUTS, TORCH, Candidate, Candidates, Choice
 from autolayout.profiling.records import LabelCost
 from autolayout.weights.cache import WeightCache
+
+# Where the first accepts a layer, the others lose to it in channels_last, so timing them would only slow the start.
+_OUTRUNS = {"native_conv": (TORCH, "packed_conv", "matmul_conv", "widened_conv", "winograd_conv")}
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,19 @@ def _is_same(choice: Choice, wanted: Choice) -> bool:
     return (choice.implementation, choice.layout) == (wanted.implementation, wanted.layout)
 
 
+def outrun(offered: Sequence[Candidate], wanted: Choice | None) -> dict[int, int]:
+    """Return the places of the candidates that cannot win, each with the place of the one that beats it."""
+    if wanted is not None:
+        return {}
+    places = {
+        candidate.choice.implementation: place
+        for place, candidate in enumerate(offered)
+        if candidate.choice.layout == CHANNELS_LAST and not candidate.unavailable
+    }
+    pairs = [(loser, winner) for winner, losers in _OUTRUNS.items() for loser in losers]
+    return {places[loser]: places[winner] for loser, winner in pairs if loser in places and winner in places}
+
+
 def without_timing(offered: Sequence[Candidate], wanted: Choice | None, only_wanted: bool) -> list[Candidate]:
     """Return the candidates of a layer that is not timed, which leaves torch, the defaults and the wanted one."""
     allowed = {TORCH} if wanted is None else {TORCH, wanted.implementation}
@@ -70,3 +87,8 @@ def preferences(offered: Sequence[Candidate], wanted: Choice | None) -> list[lis
             ranked.sort(key=lambda candidate: candidate.choice.implementation != wanted.implementation)
         lists.append([offered.index(candidate) for candidate in ranked])
     return lists
+
+
+def fastest_first(timed: Sequence[Candidate]) -> list[list[int]]:
+    """Return the places of each layout's available candidates, in the order of their times. The untimed come last."""
+    return [sorted(places, key=lambda place: timed[place].time_us or math.inf) for places in preferences(timed, None)]

@@ -31,7 +31,7 @@ class Arguments:
 
     Attributes:
         tensorboard: A folder for the profiler's traces of the original and the result.
-        profiles: Whether the original and the result are profiled. Only a replay can do without.
+        profiles: Whether the original and the result are profiled. Only a report that is asked for needs that.
         repeats_effects: Whether code with effects may run many times, in order to profile the whole model.
 
     Raises:
@@ -113,6 +113,11 @@ class Settings:
         """Whether layers are timed and plans raced."""
         return self.strategy == MEASURED
 
+    @property
+    def reads_cache(self) -> bool:
+        """Whether earlier measurements may stand in for new ones. A report that was asked for gets its own."""
+        return self.timed and not self.profiles
+
 
 def resolve(arguments: Arguments, model: nn.Module, saved: SavedPlan | None = None) -> Settings:
     """Return the settings for one model. Raises InputError for a selector that does not fit it."""
@@ -126,6 +131,6 @@ def resolve(arguments: Arguments, model: nn.Module, saved: SavedPlan | None = No
         untouchable=selection.untouchable(model, arguments.only, arguments.exclude),
         pins=selection.pins(model, arguments.pin),
         saved=saved,
-        profiles=arguments.profiles or saved is None,
+        profiles=arguments.profiles,
         exports=exports,
     )

@@ -24,6 +24,7 @@ from autolayout.capture.watch import Watch, Watched
 from autolayout.core.arguments import tensors_in
 from autolayout.core.locks import REBUILDING
 from autolayout.errors import STRICT, InputError, brief, is_our_bug
+from autolayout.pipeline import cached_plans
 from autolayout.pipeline.arguments import Arguments, resolve
 from autolayout.pipeline.call_kinds import MOST_PLANS, CallKind, CallOutline, KindHistory, is_worth_planning
 from autolayout.pipeline.explain.record import calls_in, merged_record, unplanned_record
@@ -36,7 +37,7 @@ from autolayout.rewrite.fallbacks import Refusal
 from autolayout.rewrite.methods import MethodStandIn, ModelCall, current_call, own_code_only
 from autolayout.rewrite.plan_table import NO_PLAN, InstalledPlan, PlanTable
 from autolayout.sandbox import inputs
-from autolayout.sandbox.subject import Workload
+from autolayout.sandbox.subject import Sample, Workload
 
 logger = logging.getLogger(__name__)
 
@@ -175,7 +176,8 @@ class OnDemandPlanner:
                 lock.release()
         start = time.perf_counter()
         result = table.run_own_code(method, refusal, args, kwargs)
-        self._count(table, CallKind(outline, refusal, frozenset(call.misses)), call, time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        self._count(table, CallKind(outline, refusal, frozenset(call.misses)), call, seconds, (args, kwargs))
         return result
 
     def _saved_for(self, outline: CallOutline) -> list[_SavedCall]:
@@ -187,7 +189,7 @@ class OnDemandPlanner:
             return history is not None and history.calls_when_planned is None and history.is_state_unchanged()
         return bool(self._saved_for(outline)) and (outline, refusal) not in self._in_python
 
-    def _count(self, table: PlanTable, kind: CallKind, call: ModelCall, seconds: float) -> None:
+    def _count(self, table: PlanTable, kind: CallKind, call: ModelCall, seconds: float, sample: Sample) -> None:
         """Add a call that ran the model's own code to its kind, unless that code is all that it was meant to run."""
         outline, refusal, misses = kind
         is_meant = (outline, refusal) in self._in_python
@@ -210,14 +212,21 @@ class OnDemandPlanner:
                 table.log.warn_once(cause)
         elif self._kinds_dropped and history.calls == 1:
             table.log.warn_once(dataclasses.replace(cause, advice=_DRIFTS))
-        elif self._is_worth_planning(table.model, outline, history):
+        elif self._is_worth_planning(table.model, outline, history, sample):
             history.states = {found: tuple(found.state_changes()) for found in call.misses.values() if found}
             self._due[outline, refusal] = kind
 
-    def _is_worth_planning(self, model: nn.Module, outline: CallOutline, history: KindHistory) -> bool:
+    def _is_worth_planning(self, model: nn.Module, outline: CallOutline, history: KindHistory, sample: Sample) -> bool:
         self._modules = self._modules or sum(1 for _ in model.modules())
-        plan_after = self.arguments.plan_after
-        return is_worth_planning(history, outline.grad, plan_after, self._modules, self._plans_made, False)
+        known = history, outline.grad, self.arguments.plan_after, self._modules, self._plans_made
+        if history.is_cached is None and is_worth_planning(*known, True) and not is_worth_planning(*known, False):
+            try:
+                workload = _workload(model, outline.method, *sample)
+                history.is_cached = cached_plans.is_cached(workload, resolve(self.arguments, model))
+            except Exception as error:  # planning will meet it too, and say so
+                logger.debug("the cache was not asked", exc_info=error)
+                history.is_cached = False
+        return is_worth_planning(*known, bool(history.is_cached))
 
     def _watch_and_plan(
         self, table: PlanTable, method: MethodStandIn, outline: CallOutline, refusal: Refusal, args: tuple, kwargs: dict

@@ -189,6 +189,7 @@ class Raced:
         second_race: Its race at the second size.
         second_failure: Why that could not be run.
         failures: Why each plan that did not finish was taken out, by its name.
+        from_cache: Whether the plan and its races were read from the cache.
     """
 
     verified: Verified
@@ -197,6 +198,7 @@ class Raced:
     second_race: Race | None = None
     second_failure: str | None = None
     failures: Mapping[str, str] = field(default_factory=dict)
+    from_cache: bool = False
 
 
 @dataclass(frozen=True, eq=False)

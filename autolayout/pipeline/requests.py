@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from autolayout import devices
-from autolayout.capture.operators import CONVOLUTIONS
-from autolayout.capture.program import Program, tensor_meta
+from autolayout.capture.program import Program
 from autolayout.core.arguments import tensors_in
 from autolayout.core.modules import original_of
 from autolayout.errors import InputError
-from autolayout.layers.rules import argument, kind
+from autolayout.layers.rules import multiplications
 from autolayout.pipeline import verdicts
 from autolayout.pipeline.arguments import Arguments, Settings
 from autolayout.pipeline.records import Request, Traced
@@ -141,13 +138,7 @@ def signature(program: Program) -> Hashable:
 
 def _cost(traced: Traced) -> float:
     """Return the multiplications in a call's graphs, times its count. Unlike a timing, this repeats exactly."""
-    total = 0
-    for node in (node for planned in traced.programs for node in planned.program.graph.nodes):
-        result = tensor_meta(node)
-        if result is None or not node.op.startswith("call"):
-            continue
-        weight = tensor_meta(argument(node, 1, "weight")) if kind(node) in CONVOLUTIONS | {"linear"} else None
-        total += torch.Size(result.shape).numel() * (math.prod(weight.shape[1:]) if weight else 1)
+    total = sum(multiplications(node) for planned in traced.programs for node in planned.program.graph.nodes)
     passes = 3 if traced.workload.training else 1
     return total * passes * traced.request.count
 

@@ -19,7 +19,7 @@ from autolayout.copies.isolated import isolated
 from autolayout.core.modules import base_class, original_of
 from autolayout.errors import swallowed
 from autolayout.measure.progress import Progress
-from autolayout.pipeline import constraints, precision, requests, shortcut, stages, variants, verdicts
+from autolayout.pipeline import cached_plans, constraints, precision, requests, shortcut, stages, variants, verdicts
 from autolayout.pipeline.arguments import Arguments, Settings, resolve
 from autolayout.pipeline.explain.record import optimize_record, profile_record
 from autolayout.pipeline.records import ModeResult, Request, Traced, Tuned
@@ -31,8 +31,6 @@ from autolayout.report import Report
 from autolayout.rewrite.plan_table import InstalledPlan
 from autolayout.sandbox.generators import is_only_thread, own_draws
 from autolayout.sandbox.process import is_distributed, sandbox
-from autolayout.sandbox.sizes import second_size
-from autolayout.verify.check import Checker
 
 logger = logging.getLogger(__name__)
 _RETRACES = 5
@@ -83,13 +81,15 @@ def _installed(results: Sequence[ModeResult], settings: Settings, progress: Prog
 
 def _run_stages(traced: Traced, settings: Settings, progress: Progress, export: Path | None) -> ModeResult:
     """Take one traced call through the remaining stages."""
-    if not settings.profiles and (replayed := shortcut.replay_quickly(traced, progress)):
+    if not settings.profiles and (replayed := shortcut.replay(traced, settings, progress)):
         return replayed
     tuned = stages.autotune_layers(traced, settings, progress, export)
-    checker = _checker(traced)
+    checker = stages.checker_for(traced)
     check = precision.check_for(traced, checker, settings, progress)
     raced = stages.race_plans(stages.verify(tuned, checker, check, progress), check, progress)
-    return stages.conclude(raced, checker, settings)
+    result = stages.conclude(raced, checker, settings)
+    cached_plans.write(result, settings)
+    return result
 
 
 def run_profile(model: nn.Module, sample: Any, arguments: Arguments) -> Report:
@@ -123,11 +123,6 @@ def _session(asked: Sequence[Request]) -> Iterator[Progress]:
                 f"the model changed while autolayout ran copies of it: {change}. Either another thread is using it, or "
                 "its code reaches the original through a global. Restore its state before you go on."
             )
-
-
-def _checker(traced: Traced) -> Checker:
-    calls, graphs = traced.request.graph_calls, [planned.base for planned in traced.programs]
-    return Checker(calls, second_size(calls, graphs, traced.request.other_sizes) if graphs else None)
 
 
 def _unplanned(traced: Traced, reason: str) -> ModeResult:

@@ -16,6 +16,7 @@ from autolayout.capture.recording import Unit, record
 from autolayout.errors import InputError, brief, swallowed
 from autolayout.implementations import registered
 from autolayout.layers.candidates import cut
+from autolayout.measure import cached_timings
 from autolayout.measure.autotune import Job, autotune
 from autolayout.measure.conversions import ConversionCosts
 from autolayout.measure.observe import observe
@@ -39,6 +40,7 @@ from autolayout.pipeline.repair import Check, Repaired, repaired
 from autolayout.profiling.records import Profile
 from autolayout.rewrite.variant import Variant
 from autolayout.sandbox.generators import own_draws, random_state, seed
+from autolayout.sandbox.sizes import second_size
 from autolayout.sandbox.subject import Workload, drop_weights, quietly_installed
 from autolayout.verify import one_liner
 from autolayout.verify.check import Checker
@@ -116,9 +118,18 @@ def autotune_layers(traced: Traced, settings: Settings, progress: Progress, expo
     only_wanted = not settings.profiles and traced.saved is not None
     jobs = [_job(planned, before, only_wanted) for planned in traced.programs]
     budget_s = None if traced.budget_s is None else traced.budget_s * _AUTOTUNE_SHARE
-    spaces = autotune(traced.workload, jobs, budget_s, progress)
+    cached = None
+    if budget_s is not None and cached_timings.is_usable():
+        cached = cached_timings.CachedTimings(traced.workload, settings.reads_cache)
+    spaces = autotune(traced.workload, jobs, budget_s, progress, cached)
     traced.workload.release()
     return Tuned(traced, before, dict(zip(traced.programs, spaces, strict=True)))
+
+
+def checker_for(traced: Traced) -> Checker:
+    """Return what compares a call's plans with the original, at a second size too if the model accepts one."""
+    calls, graphs = traced.request.graph_calls, [planned.base for planned in traced.programs]
+    return Checker(calls, second_size(calls, graphs, traced.request.other_sizes) if graphs else None)
 
 
 def verify(tuned: Tuned, checker: Checker, check: Check, progress: Progress) -> Verified:
@@ -240,12 +251,20 @@ def race_plans(verified: Verified, check: Check, progress: Progress) -> Raced:
     return Raced(verified, failures=failures)
 
 
-def conclude(raced: Raced, checker: Checker, settings: Settings) -> ModeResult:
-    """Decide whether and where the best plan is used, and verify the submodules' shares of it."""
+def is_applied(raced: Raced, settings: Settings) -> bool:
+    """Return whether the best plan is used."""
+    return raced.winner is not None and (raced.race is None or raced.race.is_worth_using or bool(settings.pins))
+
+
+def conclude(raced: Raced, checker: Checker | None, settings: Settings) -> ModeResult:
+    """Decide whether and where the best plan is used, and verify the submodules' shares of it.
+
+    ``checker`` is None for an earlier plan, whose shares were verified when it was made.
+    """
     tuned, winner = raced.verified.tuned, raced.winner
     workload, saved = tuned.traced.workload, tuned.traced.saved
     plan = raced.verified.first_plan if winner is None else winner.plan
-    applied = winner is not None and (raced.race is None or raced.race.is_worth_using or bool(settings.pins))
+    applied = is_applied(raced, settings)
     is_slower = raced.second_race is not None and raced.second_race.is_clearly_slower and not settings.pins
     sample_size_only = applied and (is_slower or (saved is not None and saved.sample_size_only))
     whole = variants_of(plan, applied)
@@ -254,8 +273,9 @@ def conclude(raced: Raced, checker: Checker, settings: Settings) -> ModeResult:
     if sample_size_only:
         whole = [variants.at_sample_size(variant) for variant in whole]
     elif applied:
-        unverified = variants.part_variants(plan, ConversionCosts(workload.device, workload.training))
-        parts, problems = variants.verified_parts(unverified, checker)
+        parts = variants.part_variants(plan, ConversionCosts(workload.device, workload.training))
+        if checker is not None:
+            parts, problems = variants.verified_parts(parts, checker)
     reason = verdicts.reason(raced, applied, sample_size_only, problems)
     logger.info("%s of %s: %s", workload.mode, workload.method, reason)
     return ModeResult(tuned, reason, plan, applied, sample_size_only, (*whole, *parts), raced, not problems)

@@ -70,6 +70,8 @@ def reason(raced: Raced, applied: bool, sample_size_only: bool, part_problems: S
     if raced.winner is None:
         return _without_a_plan(raced)
     sentences, verdict = [_outcome(raced, applied)], raced.winner.verdict
+    if raced.from_cache:
+        sentences.append("The plan and its timings come from the cache: an earlier run measured them.")
     if raced.race is not None and raced.race.loses_to_one_liner:
         sentences.append("The one-liner was faster than any plan, but its results are not verified.")
     traced = raced.verified.tuned.traced

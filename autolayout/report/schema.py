@@ -90,6 +90,7 @@ _VERDICT = {
     "speedup": _SPEEDUP,
     "second_size": _Optional({"inputs": _list(str), "reason": _TEXT, "speedup": _SPEEDUP}),
     "sample_size_only": _Optional(bool, False),
+    "from_cache": _Optional(bool, False),
     "unchecked": _list(str),
 }
 _STRUCTURE = _Optional({

@@ -62,14 +62,14 @@ def test_cudnns_fused_call_gives_the_originals_results_and_keeps_nan(dtype):
     assert_fast(fast)
 
 
-def test_measuring_sees_kernels_and_leaves_flags_and_generators_alone():
+def test_measuring_sees_kernels_and_leaves_flags_and_generators_alone(tmp_path):
     def state():
         cudnn, generator = torch.backends.cudnn, torch.cuda if ON_GPU else torch
         return cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32, generator.get_rng_state().tolist()
 
     model, x = nn.Sequential(Net(64), nn.Dropout()).to(DEVICE), image(16 if ON_GPU else 2, 64, 32).to(DEVICE)
     before = state()
-    report = autolayout.report_of(autolayout.optimize(model, x, budget=6 if ON_GPU else 2))
+    report = autolayout.report_of(autolayout.optimize(model, x, budget=6 if ON_GPU else 2, report=tmp_path / "a"))
     assert state() == before
     assert report.before["measured"] and report.before["kernels"]["count"] > 0
     assert any(candidate["time_us"] for layer in report.plan["layers"] for candidate in layer["candidates"])

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import itertools
+import tempfile
 from unittest import mock
 
 import pytest
@@ -22,8 +23,10 @@ AMPLE = 300  # seconds of budget: the stand-in's clock is steady, so measuring e
 
 
 def optimized(model, **options):
-    """The optimized model on the stand-in GPU, and its report."""
-    fast = autolayout.optimize(standin.move(copy.deepcopy(model.eval())), OnGpu(image()), **options)
+    """The optimized model on the stand-in GPU, and its report, with the profiles."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"report": f"{folder}/report", **options}
+        fast = autolayout.optimize(standin.move(copy.deepcopy(model.eval())), OnGpu(image()), **options)
     return fast, autolayout.report_of(fast)
 
 

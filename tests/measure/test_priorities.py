@@ -17,7 +17,7 @@ def was_timed(layer):
 
 
 @pytest.mark.parametrize("costly", ["0", "2"])
-def test_a_different_profile_leads_to_different_work(monkeypatch, costly):
+def test_a_different_profile_leads_to_different_work(monkeypatch, tmp_path, costly):
     real = stages.observe
 
     def observe(*args):
@@ -30,7 +30,8 @@ def test_a_different_profile_leads_to_different_work(monkeypatch, costly):
             return x.cumsum(1)
 
     monkeypatch.setattr(stages, "observe", observe)
-    fast = autolayout.optimize(nn.Sequential(conv(), Sort(), conv()).eval(), image(), budget=2)
+    model = nn.Sequential(conv(), Sort(), conv()).eval()
+    fast = autolayout.optimize(model, image(), budget=2, report=tmp_path / "report")
     assert [layer["module"] for layer in convolutions_of(fast) if was_timed(layer)] == [costly]
 
 

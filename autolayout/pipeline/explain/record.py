@@ -118,6 +118,7 @@ def _verdict(result: ModeResult) -> dict[str, Any]:
         "second_size": _second_size(result.raced),
         "unchecked": list(winner.verdict.unchecked) if winner else [],
         "sample_size_only": result.sample_size_only,
+        "from_cache": result.raced is not None and result.raced.from_cache,
     }
 
 
