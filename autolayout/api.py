@@ -55,9 +55,9 @@ def optimize(
         strategy: ``"measured"`` times the layers and races the result. ``"channels_last"`` converts wherever that is
             legal, with no timing, so it is deterministic. Both are verified.
         budget: Seconds to spend on timing; 10 for inference and 30 for training by default.
-        cache_weights: Whether to keep folded and packed weights between inference calls. ``"frozen"`` keeps them
-            without watching their sources, which also works in shared memory. It is a promise to change the weights
-            only through ``load_state_dict``, ``to`` or ``train``.
+        cache_weights: Whether inference may use folded and packed weights, which follow every write. ``"frozen"`` is a
+            little faster, and is a promise not to write to the weights through ``.data`` or a pointer, with a fused
+            optimizer, or from another process.
         autocast: The dtype that the model will run under. The default follows the caller's autocast state, or the
             recorded one.
         only: Module names, globs or types. Nothing outside them is touched.

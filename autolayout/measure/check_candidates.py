@@ -244,6 +244,8 @@ class CandidateCheck:
                 timed, output = _followed_by(function, to_channels_last), to_channels_last(output.detach())
         elif meta is not None and choice.layout == ORIGINAL and output.stride() != meta.strides:
             timed = _followed_by(function, lambda result: to_layout(result, meta.order))
+        if cache and devices.of(self.workload.device).is_host:  # each call hashes the weights that it has packed
+            timed = _preceded_by(cache, timed)
         strides = iter([tensor.stride() for tensor in tensors_in(output)])
 
         def with_strides(item: Any) -> Any:
@@ -253,6 +255,14 @@ class CandidateCheck:
         return BuiltCandidate(
             dataclasses.replace(choice, reconvert=lost_layout), self._task(choice, timed), value, cache
         )
+
+
+def _preceded_by(cache: WeightCache, function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        cache()
+        return function(*inputs)
+
+    return run
 
 
 def _followed_by(function: Callable[..., Any], convert: Callable[[Any], Any]) -> Callable[..., Any]:

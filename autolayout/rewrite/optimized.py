@@ -122,6 +122,13 @@ class _Optimized:
         _table(self).drop_weights()
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
+    def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = super().load_state_dict(*args, **kwargs)  # type: ignore[misc]
+        for runner in _table(self).runners():
+            if runner.cache is not None and runner.cache.is_captured:
+                runner.cache()  # a CUDA graph may be replayed next, and that does not call the cache
+        return result
+
     def _replicate_for_data_parallel(self: Any) -> Any:
         refuse_if_edited(self, "a replica")
         return original_of(self)._replicate_for_data_parallel()

@@ -131,8 +131,12 @@ class Section:
             results[compute] = compute()
         return results[compute]
 
-    def __call__(self) -> None:
+    def forget_call(self) -> None:
+        """Free what ``once_per_call`` has computed on this thread."""
         vars(self._per_call).clear()
+
+    def __call__(self) -> None:
+        self.forget_call()
         if not self._enabled:
             return
         watch, churn = self._watch, self._churn

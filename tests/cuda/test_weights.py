@@ -10,7 +10,7 @@ import autolayout
 from tests.cuda import standin
 from tests.cuda.child import scenario
 from tests.cuda.standin import OnGpu, gpu
-from tests.support import Net, assert_close, assert_fast, conv, forced, image, norm, plan_of
+from tests.support import Net, assert_close, assert_fast, conv, forced, image, norm, plan_of, runners
 
 
 def blocks(count):
@@ -83,6 +83,20 @@ def test_a_frozen_cache_waits_twice_at_most_for_a_refresh():
     waits = gpu.synchronizations
     assert_close(fast(OnGpu(x)).host, model(x))
     assert gpu.synchronizations - waits <= 2
+
+
+@scenario
+@torch.no_grad()
+def test_loading_weights_updates_what_a_graph_captured_from_a_frozen_cache():
+    fast = on_gpu(blocks(1), cache_weights="frozen")
+    fast(OnGpu(image()))
+    with standin.capturing():
+        fast(OnGpu(image()))
+    ((prepacked,),) = [runner.cache.sections[0].weights for runner in runners(fast)]
+    captured = prepacked.value[0].host
+    before = captured.clone()
+    fast.load_state_dict({**fast.state_dict(), "0.weight": -fast[0].weight})
+    assert torch.equal(captured, -before)
 
 
 class Mixed(nn.Module):

@@ -27,6 +27,7 @@ _SMALLEST_BLOCK = 12  # positions
 # A pointwise weight is not even transposed for so few positions, if it has enough input channels for each of them.
 _FEW_POSITIONS, _INPUTS_PER_POSITION = 16, 12
 _LONGEST_CHUNK = 2 * CHUNK
+_PANEL_FLOATS = 8 << 10  # a packed panel of this size stays in the first-level cache
 _SHARED_WEIGHTS = 32 << 10  # floats. More are worth reading once for all images
 # With this many floats or more, and at most so many uses of each in a call, reading costs less than hashing.
 _LARGE_WEIGHTS, _POINTWISE_USES, _OTHER_USES = 16 << 10, 256, 32
@@ -76,7 +77,10 @@ def live_weights(
     eps: float = 0.0,
 ) -> LiveWeights | None:
     """Return the weights as csrc/inference/live_conv.c reads them, or None if it cannot."""
-    if geometry.transposed or math.prod(geometry.kernel) > min(_LONGEST_CHUNK, abi.MOST_LIVE_ROWS // _SMALLEST_BLOCK):
+    taps = math.prod(geometry.kernel)
+    if geometry.transposed or taps > min(_LONGEST_CHUNK, abi.MOST_LIVE_ROWS // _SMALLEST_BLOCK):
+        return None
+    if taps == 1 and any(geometry.padding):
         return None
     if not tensors.is_plain(weight) or weight.shape[2:] != geometry.kernel or not weight.numel():
         return None
@@ -128,8 +132,9 @@ def convolve_live(
     depth, outputs, lanes = weights.inputs // groups, weights.outputs // groups, library.lanes()
     units = groups * max(1, round_up(outputs, lanes) // library.panel_channels())
     chunk_taps = taps if weights.taps_innermost else 1
+    steps = min(CHUNK, _PANEL_FLOATS // library.panel_channels()) if chunk_taps == 1 else CHUNK
     # Whole vectors of input channels are transposed fastest, where that does not make the chunk too long.
-    chunk_depth = min(depth, round_up(divide_up(CHUNK, chunk_taps), lanes), _LONGEST_CHUNK // chunk_taps)
+    chunk_depth = min(depth, round_up(divide_up(steps, chunk_taps), lanes), _LONGEST_CHUNK // chunk_taps)
     builder.scratch = max(builder.scratch, chunk_taps * chunk_depth * (library.panel_channels() + lanes))
     offsets = builder.table(list(itertools.product(*by_axis)))
     few_positions = min(_FEW_POSITIONS, 1 + depth // _INPUTS_PER_POSITION)

@@ -64,6 +64,7 @@ INLINE void multiply_tiles(const int R, const int V, const int partial, const Pr
     }
 
     const i64 column = p->column, last = p->last;
+    if (p->scale) EACH_SUM sums[r][v] *= load(p->scale + PLACE);
     // Each chunk is summed from zero and then added, which rounds less than one long running sum.
     if (p->resume) {
       EACH_SUM sums[r][v] += load_first(p->out[row + r] + column + PLACE, lanes);

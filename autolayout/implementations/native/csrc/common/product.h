@@ -37,9 +37,10 @@ typedef struct {
   // lanes.
   float *const *out;
   i64 column, last, lanes;
-  i64 next_column;    // from here the next panel will use the rows of `out` and `residual`, so fetch them; 0 for none
-  int resume;         // add to what `out` holds, instead of to the bias
-  const float *bias;  // from `column` on, readable a whole vector at a time; or NULL
+  i64 next_column;     // from here the next panel will use the rows of `out` and `residual`, so fetch them; 0 for none
+  int resume;          // add to what `out` holds, instead of to the bias
+  const float *scale;  // like `bias`, and multiplies the sum before that is added
+  const float *bias;   // from `column` on, readable a whole vector at a time; or NULL
   const float *const *residual;  // rows like those of `out`, or NULL
   const Activation *activation;  // or NULL. One that needs a second pass is left to the caller.
 } Product;

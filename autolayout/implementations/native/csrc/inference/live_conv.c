@@ -1,14 +1,16 @@
 // The convolution of conv.c, on the model's own weights: nothing is kept between calls, so nothing can be stale.
 //
-// Each panel of the weight is transposed, with the norm folded in, just before it is used. That reads the weight from
-// memory once, as a packed copy would be. With few positions it is not even transposed: vectors then run along the
-// input channels, and are summed across their lanes at the end.
-// Contract: that of conv.c, except as follows. `third.data` points to a LiveWeights, and `weights` and `bias` are not
-// used. The weight is [output][input][tap] if `chunk_taps` == `taps`, and [output][tap][input] if it is 1.
-// `taps` * `block` <= MOST_LIVE_ROWS, `block` <= MOST_LIVE_PIXELS, and each thread's scratch memory holds
-// `chunk_taps` * `chunk_depth` steps of the widest panel. With `narrow`, which is for pointwise convolutions, the
-// weight is not transposed.
-// Folding moves a NaN or an infinity among the weights, so meeting one sets `not_finite`.
+// Each panel of the weight is transposed just before it is used, and the norm is applied to the sums. That reads the
+// weight from memory once, as a packed copy would be. With `narrow`, which is for a pointwise convolution at few
+// positions, it is not even transposed: vectors run along the input channels, and are summed across their lanes.
+//
+// Contract: that of conv.c, except as follows.
+// - `third.data` points to a LiveWeights, and `weights` and `bias` are not used.
+// - The weight is [output][input][tap] if `chunk_taps` == `taps`, and [output][tap][input] if `chunk_taps` is 1.
+// - `block` <= MOST_LIVE_PIXELS, `taps` * `block` <= MOST_LIVE_ROWS, and each thread's scratch memory holds
+//   `chunk_taps` * `chunk_depth` steps of the widest panel.
+// - With one tap there is no padding. With more, padding would move a NaN or an infinity among the weights, so meeting
+//   one sets `not_finite`. So does a norm that is not finite.
 #include "../common/product.h"
 #include "../common/transpose.h"
 #include "conv.h"
@@ -58,9 +60,9 @@ INLINE vec fold_norm(const LiveWeights *live, i64 channel, i64 count, vec *shift
 }
 
 // Transpose `depth` * `taps` floats from each of `lanes` rows into one vector of a panel, in the order [tap][input].
-// Returns zeros if all that it stored is finite.
-INLINE vec pack_vector(const float *source, i64 row_stride, i64 lanes, i64 depth, const i64 taps, vec scale, float *to,
-                       i64 step) {
+// Returns zeros if they are finite, or if it `checks` nothing.
+INLINE vec pack_vector(const float *source, i64 row_stride, i64 lanes, i64 depth, const i64 taps, const int checks,
+                       float *to, i64 step) {
   vec sums[4] = {0};
   const i64 length = depth * taps;
   i64 at = 0, input = 0, tap = 0;
@@ -73,9 +75,8 @@ INLINE vec pack_vector(const float *source, i64 row_stride, i64 lanes, i64 depth
     }
     transpose(rows);
     UNROLL for (int i = 0; i < LANES; i++) {
-      vec scaled = rows[i] * scale;
-      sums[i % 4] += scaled;
-      store(to + (tap * depth + input) * step, scaled);
+      if (checks) sums[i % 4] += rows[i];
+      store(to + (tap * depth + input) * step, rows[i]);
       if (++tap == taps) tap = 0, input++;
     }
   }
@@ -86,8 +87,8 @@ INLINE vec pack_vector(const float *source, i64 row_stride, i64 lanes, i64 depth
     }
     transpose(rows);
     for (i64 i = 0; i < smaller(LANES, length - at); i++) {
-      sums[0] += rows[i] * scale;
-      store(to + (tap * depth + input) * step, rows[i] * scale);
+      if (checks) sums[0] += rows[i];
+      store(to + (tap * depth + input) * step, rows[i]);
       if (++tap == taps) tap = 0, input++;
     }
   }
@@ -99,16 +100,17 @@ static vec multiply_live_panel(const LiveBlock *block, i64 group, i64 first, i64
   const Conv *c = block->conv;
   const i64 steps = c->taps * c->depth, lanes = smaller(c->outputs, LANES), start = vector_start(first, c->outputs);
   Product p = {.count = block->count, .tap_stride = block->count, .out = block->out, .lanes = lanes};
-  float bias[WIDEST_PANEL * LANES];
-  p.bias = bias, p.column = group * c->outputs + start, p.last = vector_start(first + width - 1, c->outputs) - start;
+  float scale[WIDEST_PANEL * LANES], bias[WIDEST_PANEL * LANES];
+  p.scale = scale, p.bias = bias;
+  p.column = group * c->outputs + start, p.last = vector_start(first + width - 1, c->outputs) - start;
   p.next_column = p.column + width * LANES;
-  vec scales[WIDEST_PANEL], check = splat(0.0f);
+  vec check = splat(0.0f);
   for (i64 v = 0; v < width; v++) {
     i64 place = v == width - 1 ? p.last : v * LANES;
-    vec shift;
-    scales[v] = fold_norm(block->live, p.column + place, lanes, &shift);
+    vec shift, factor = fold_norm(block->live, p.column + place, lanes, &shift);
+    store(scale + place, factor);
     store(bias + place, shift);
-    check += shift * 0.0f;
+    check += (factor + shift) * 0.0f;
   }
   const float *weight = block->live->weight + p.column * steps;
   uintptr_t upcoming = (uintptr_t)weight + (uintptr_t)(4 * width * LANES * steps);  // the next panel's rows
@@ -123,9 +125,8 @@ static vec multiply_live_panel(const LiveBlock *block, i64 group, i64 first, i64
         const float *from = weight + (v == width - 1 ? p.last : v * LANES) * steps + tap * c->depth;
         from += done * c->chunk_taps;
         float *to = panel + v * LANES;
-        check += c->chunk_taps == 1
-                     ? pack_vector(from, steps, lanes, p.depth, 1, scales[v], to, width * LANES)
-                     : pack_vector(from, steps, lanes, p.depth, c->chunk_taps, scales[v], to, width * LANES);
+        check += c->taps == 1 ? pack_vector(from, steps, lanes, p.depth, 1, 0, to, width * LANES)
+                              : pack_vector(from, steps, lanes, p.depth, c->chunk_taps, 1, to, width * LANES);
       }
       int is_last = tap + c->chunk_taps == c->taps && done + p.depth == c->depth;
       p.residual = is_last && block->has_residual ? (const float *const *)block->residual : NULL;
@@ -159,8 +160,9 @@ INLINE void multiply_dots(const int R, const float *const *positions, const floa
   UNROLL for (int r = 0; r < R; r++) rows[r] = positions[r];
   i64 k = 0;
   for (; k + LANES <= depth; k += LANES, ahead += ahead_step) {
-    __builtin_prefetch((const void *)ahead, 0, 2);
-    __builtin_prefetch((const void *)(ahead + ahead_step / 2), 0, 2);
+    UNROLL for (uintptr_t part = 0; part < DOT_COLUMNS; part++) {
+      __builtin_prefetch((const void *)(ahead + part * (ahead_step / DOT_COLUMNS)));
+    }
     UNROLL for (int f = 0; f < DOT_COLUMNS; f++) right[f] = in_register(load(filters[f] + k));
     UNROLL for (int r = 0; r < R; r++) {
       vec left = in_register(load(rows[r] + k));
@@ -184,8 +186,9 @@ INLINE void multiply_dots(const int R, const float *const *positions, const floa
 static vec multiply_untransposed(const LiveBlock *block, i64 channel, i64 count) {
   const i64 depth = block->conv->depth, tiles = divide_up(block->count, DOT_ROWS);
   vec shift, scale = fold_norm(block->live, channel, count, &shift);
-  // The tiles between them fetch the next filters.
-  uintptr_t ahead = (uintptr_t)block->live->weight + (uintptr_t)(4 * (channel + LANES) * depth);
+  // The tiles between them fetch the next filters. A single tile reads each only once, and need not look as far.
+  const i64 next = channel + (tiles == 1 ? LANES / 2 : LANES);
+  uintptr_t ahead = (uintptr_t)block->live->weight + (uintptr_t)(4 * next * depth);
   const uintptr_t ahead_step = (uintptr_t)divide_up(4 * LANES * DOT_COLUMNS, tiles);
   for (i64 tile = 0, row = 0; tile < tiles; tile++) {
     vec sums[DOT_ROWS][LANES];
