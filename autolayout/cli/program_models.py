@@ -216,6 +216,7 @@ class ProgramModels:
             if not (isinstance(table, _TimedTable) and table.model is original_of(model)):
                 device = next((weight.device for weight in model.parameters()), devices.HOST.device)
                 figures = _ModelFigures(type(model).__name__, OnDemandPlanner(self._arguments))
+                figures.planner.calls_missed = 1
                 # The host's clock does not show how long a GPU works.
                 table = _TimedTable(model, figures, is_timed=devices.of(device).is_host)
                 if not install_stand_in(model, "forward", table):

@@ -88,6 +88,7 @@ class Difference(NamedTuple):
 
     change: str | None  # the first change, in words
     restrided: bool = False  # some tensor has its dimensions in another order, which is no change by itself
+    atom: tuple[tuple[str, ...], str] | None = None  # if a plain value changed: the steps to it, and its earlier text
 
 
 def _changed(path: str, then: str, now: str) -> Difference:
@@ -119,9 +120,10 @@ def compare(then: list[Node], now: list[Node], reads: Reads) -> Difference:
     classes must also be shared in the same way, and so must everything if the code compares identities.
     """
     strict, restrided = COMPARES_IDENTITY in reads.features, False
-    pairs, seen = [(0, 0, False, "")], {(0, 0, False)}
+    pairs: list[tuple[int, int, bool, str, tuple[str, ...]]] = [(0, 0, False, "", ())]
+    seen = {(0, 0, False)}
     partners: tuple[dict[int, tuple[int, str]], dict[int, tuple[int, str]]] = {}, {}
-    for old_index, new_index, by_key, path in pairs:  # the list grows meanwhile
+    for old_index, new_index, by_key, path, steps in pairs:  # the list grows meanwhile
         old, new = then[old_index], now[new_index]
         if old.label != new.label:
             return _changed(path, old.label, new.label)
@@ -138,11 +140,27 @@ def compare(then: list[Node], now: list[Node], reads: Reads) -> Difference:
                 pair = before, after, step.endswith(BY_KEY)
                 if pair not in seen:
                     seen.add(pair)
-                    pairs.append((*pair, _joined(path, step)))
+                    pairs.append((*pair, _joined(path, step), (*steps, step)))
             elif before != after and step == ORDER and before and after:
                 restrided = True
             elif before != after and not (by_key and _is_for_another_class(step, then)):
-                return _changed(_joined(path, step), _shown(then, before), _shown(now, after))
+                found = _changed(_joined(path, step), _shown(then, before), _shown(now, after))
+                return found._replace(atom=((*steps, step), before)) if isinstance(before, str) else found
         if not (old.grows or by_key) and list(old.edges) != list(new.edges):
             return _changed(f"the order of {path}", " ".join(old.edges), " ".join(new.edges))
     return Difference(None, restrided)
+
+
+def compare_atom(inspector: Inspector, roots: dict[str, Any], atom: tuple[tuple[str, ...], str]) -> Difference | None:
+    """Return how the plain value that an earlier comparison found changed differs now, or None if it may not."""
+    (first, *steps), before = atom
+    value = roots[first]
+    for step in steps:
+        reached = (
+            inspector.inspect(original_of(value)).followed(inspector.reads.names) if atom_text(value) is None else {}
+        )
+        if step not in reached:
+            return None
+        value = reached[step]
+    now = atom_text(value)
+    return None if now in (None, before) else _changed(path_of(atom[0]), before, str(now))._replace(atom=atom)

@@ -14,7 +14,7 @@ from autolayout.core.layout import order_of
 from autolayout.core.locks import REBUILDING
 from autolayout.guards.fast_check import FastCheck
 from autolayout.guards.inspection import Inspector
-from autolayout.guards.snapshot import Node, Walk, compare
+from autolayout.guards.snapshot import Difference, Node, Walk, compare, compare_atom
 from autolayout.guards.sources import Reads
 
 logger = logging.getLogger(__name__)
@@ -31,15 +31,19 @@ class AssumedState:
     names: frozenset[str]  # the attributes and globals that code outside Python and torch loaded
 
 
+def _roots(module: nn.Module, outside: dict[str, Any]) -> dict[str, Any]:
+    return {"self": module, "Tensor": torch.Tensor} | outside
+
+
 def walk_from(module: nn.Module, reads: Reads, outside: dict[str, Any], hidden: str) -> tuple[Walk, FastCheck]:
     """Describe what code with these Reads can reach from a module. See AssumedState for the arguments."""
     inspector = Inspector(reads, module, hidden)
-    return Walk(inspector, {"self": module, "Tensor": torch.Tensor} | outside), inspector.fast_check
+    return Walk(inspector, _roots(module, outside)), inspector.fast_check
 
 
 class _Verdict(NamedTuple):
     fast_check: FastCheck
-    problem: str | None
+    difference: Difference
 
 
 class StateGuard:
@@ -66,19 +70,26 @@ class StateGuard:
         if verdict is None or not verdict.fast_check.holds():
             with REBUILDING:
                 verdict = self._verdict = self._review()
-        return verdict.problem
+        return verdict.difference.change
 
     def _review(self) -> _Verdict:
         assumed = self._assumptions
+        if self._verdict is not None and (atom := self._verdict.difference.atom) is not None:
+            # A number that a schedule changes at each step would otherwise cost a whole walk at each step.
+            inspector = Inspector(assumed.reads, self._module, assumed.hidden)
+            if (still := compare_atom(inspector, _roots(self._module, assumed.outside), atom)) is not None:
+                inspector.fast_check.close()
+                return _Verdict(inspector.fast_check, still)
         walk, fast_check = walk_from(self._module, assumed.reads, assumed.outside, assumed.hidden)
-        problem, restrided = compare(assumed.nodes, walk.nodes, assumed.reads)
+        difference = compare(assumed.nodes, walk.nodes, assumed.reads)
+        problem, restrided = difference.change, difference.restrided
         modules = [value for value in walk.objects if issubclass(type(value), nn.Module)]
         fast_check.close()
         logger.debug("reviewed the state of a %s: %s", type(self._module).__name__, problem or "as assumed")
         self.needs_grad = any(tensor.requires_grad for tensor in fast_check.tensors)
         if problem is None:
             self._identify(fast_check.tensors, modules, restrided)
-        return _Verdict(fast_check, problem)
+        return _Verdict(fast_check, difference)
 
     def _identify(self, tensors: list[torch.Tensor], modules: list[nn.Module], restrided: bool) -> None:
         strided = [tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested]

@@ -2,7 +2,7 @@
 
 A call that no graph takes runs the model's own code, and its time is added to its kind. Once a kind has cost enough,
 its next call is watched while it runs, and is planned before it returns. Planning runs only copies of the modules that
-were seen to have no effects, so the program cannot tell. Other threads do not wait for it.
+were seen to have no effects, so the program cannot tell. Other threads run the model's own code meanwhile.
 """
 
 from __future__ import annotations
@@ -45,6 +45,7 @@ PICKLE_FORMAT = 3
 _STORED_OPTIONS = ("strategy", "budget", "cache_weights", "only", "exclude", "pin", "inplace", "plan_after")
 _MOST_KINDS = 64  # that are counted at once
 _LEAST_BUDGET_S = 1.0
+_LONGEST_WAIT_S = 20.0  # the planning thread may itself be waiting for this one
 _DRIFTS = "That changes from call to call, so no plan would be used twice. Keep the value in a tensor."
 _SavedCall = tuple[str, str, dict[str, Any] | None]  # the method, the mode and the report
 _planning = threading.Lock()  # one plan at a time in the whole process, so that timings mean something
@@ -68,6 +69,7 @@ class OnDemandPlanner:
         methods: The methods that have been planned.
         planning_seconds: The time that it has spent on planning.
         planned_by: The thread that did so last.
+        calls_missed: Calls that were made before it existed. They count for the first kind that it sees.
         failure: The latest error that kept a call from being planned.
     """
 
@@ -77,6 +79,7 @@ class OnDemandPlanner:
         self.methods: set[str] = set()
         self.planning_seconds, self.planned_by = 0.0, 0
         self.failure: str | None = None
+        self.calls_missed = 0
         self._report_path = arguments.report and os.path.abspath(arguments.report)
         self._report: Report | None = None
         self._saved: list[_SavedCall] = []  # those that have yet to be replayed
@@ -85,6 +88,7 @@ class OnDemandPlanner:
         self._in_python: dict[tuple[CallOutline, Refusal], InstalledPlan] = {}  # planned without a graph of the root
         # Planned from a first call, which may have filled a cache that later ones only read. Each is watched once more.
         self._first_calls: dict[CallOutline, InstalledPlan] = {}
+        self._is_busy = False
         self._plans_made = self._kinds_dropped = self._modules = 0
 
     @property
@@ -158,6 +162,11 @@ class OnDemandPlanner:
             self._report = Report(merged_record(self.records))
         return self._report
 
+    def wait_if_asked(self) -> None:
+        """With ``plan_after=0``, wait for a plan that another thread is making, since no more calls are to be slow."""
+        if self._is_busy and self.arguments.plan_after == 0 and (lock := _planning).acquire(timeout=_LONGEST_WAIT_S):
+            lock.release()
+
     def run(self, table: PlanTable, method: MethodStandIn, refusal: Refusal, args: tuple, kwargs: dict) -> Any:
         """Run the model's own code for a call that no graph took, and return its result."""
         call = current_call.get()
@@ -171,8 +180,10 @@ class OnDemandPlanner:
         if self._is_due(outline, refusal) and lock.acquire(blocking=False):
             try:
                 if self._is_due(outline, refusal):
+                    self._is_busy = True
                     return self._watch_and_plan(table, method, outline, refusal, args, kwargs)
             finally:
+                self._is_busy = False
                 lock.release()
         start = time.perf_counter()
         result = table.run_own_code(method, refusal, args, kwargs)
@@ -202,7 +213,8 @@ class OnDemandPlanner:
         if not is_meant or NO_PLAN in misses:
             table.log.add(cause, warn=False)
         with REBUILDING:
-            history = self._kinds[kind] = self._kinds.pop(kind, KindHistory(is_fine=is_fine))
+            history = self._kinds[kind] = self._kinds.pop(kind, KindHistory(self.calls_missed, is_fine=is_fine))
+            self.calls_missed = 0
             history.calls, history.seconds = history.calls + 1, history.seconds + seconds
             if len(self._kinds) > _MOST_KINDS:
                 self._kinds_dropped += self._kinds.pop(next(iter(self._kinds))).calls == 1

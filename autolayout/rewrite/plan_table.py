@@ -57,6 +57,9 @@ class Planner(Protocol):
     def run(self, table: PlanTable, method: MethodStandIn, refusal: Refusal, args: tuple, kwargs: dict) -> Any:
         """Run the model's own code, and return its result."""
 
+    def wait_if_asked(self) -> None:
+        """Wait for a plan that another thread is making, if the user prefers that to a slow call."""
+
     def copy(self) -> Planner:
         """Return the planner for a copy of the model."""
 
@@ -157,6 +160,8 @@ class PlanTable:
     def call_model(self, method: MethodStandIn, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Run a call of one of the model's own methods."""
         call, outer = ModelCall(self), current_call.get()
+        if self.planner is not None and outer is None:
+            self.planner.wait_if_asked()
         if self._calls_submodules and (self._tree is None or not self._tree.holds()):
             self._install_stand_ins()
         token = current_call.set(call)

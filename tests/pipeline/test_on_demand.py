@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autolayout
+from autolayout.guards import state_guard
 from autolayout.pipeline import call_kinds, on_demand
 from autolayout.pipeline.call_kinds import MOST_PLANS, KindHistory, is_worth_planning
 from autolayout.rewrite.plan_table import table_of
@@ -212,6 +213,17 @@ def test_state_that_never_repeats_is_not_planned_and_warns():
             infer(fast)
     assert len(table_of(fast).plans) == 1
     same(infer, fast, twin)
+
+
+def test_a_value_that_keeps_changing_costs_no_walk_over_the_model(monkeypatch):
+    (fast, twin), walks, walk_from = pair(Model().eval(), image()), [], state_guard.walk_from
+    monkeypatch.setattr(state_guard, "walk_from", lambda *args: walks.append(1) or walk_from(*args))
+    for step in range(10):
+        fast[0].gain = 2.0 + step
+        infer(fast)
+    assert len(walks) == 2 and "to 11.0" in str(autolayout.fallbacks(fast))  # the model's graph and the block's
+    fast[0].gain = 1.0
+    assert same(infer, fast, twin).optimized == 3
 
 
 def test_a_failure_of_ours_is_logged_and_the_calls_go_on(monkeypatch, caplog):
