@@ -37,7 +37,8 @@ def test_digits_train_to_the_same_accuracy():
 
 
 def test_every_built_in_implementation_is_listed():
-    listed = re.findall(r"^\| `(\w+)` \|.*\|.*\|.*\|$", (ROOT / "docs/implementations.md").read_text(), re.M)
+    built_in = (ROOT / "docs/implementations.md").read_text().partition("## Adding one")[0]
+    listed = re.findall(r"^\| `(\w+)` \|", built_in, re.M)
     assert sorted(listed) == sorted(entry.name for entry in autolayout.registered())
 
 

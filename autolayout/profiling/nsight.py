@@ -94,6 +94,9 @@ def is_table(path: Path) -> bool:
 def read_summary(path: Path) -> list[SummaryRow]:
     """Return the kernels in a summary, as nsys wrote it or as a spreadsheet saved it.
 
+    The text is UTF-8, or UTF-16 with a byte-order mark. Columns may come in any order and letter case. Titles, nsys's
+    messages and other tables, and a row of sums are skipped. Percentages that add up to well over 100 are an error.
+
     Raises:
         NotATrace: The file holds no kernel summary.
         InputError: The summary is damaged or too large, or one of its numbers is ambiguous.

@@ -1,4 +1,7 @@
-"""Read the numbers in a table that a spreadsheet may have saved with its locale's separators."""
+"""Read the numbers in a table that a spreadsheet may have saved with its locale's separators.
+
+The decimal mark is a point or a comma. Thousands may be separated by commas, points, spaces or apostrophes.
+"""
 
 from __future__ import annotations
 
