@@ -260,7 +260,8 @@ def test_a_frozen_pickle_is_cached_in_shared_memory_and_refreshes(frozen, name):
 
     fast = pickle.loads(pickle.dumps(frozen)).share_memory()
     twin = copy.deepcopy(autolayout.unwrap(fast))
-    assert_same(fast, twin, image())
+    for _ in range(3):  # a pickle traces its model again in its first calls
+        assert_same(fast, twin, image())
     first = rebuilds()
     assert_same(fast, twin, image())
     assert rebuilds() == first > 0

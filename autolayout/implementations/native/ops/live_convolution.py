@@ -31,6 +31,7 @@ _PANEL_FLOATS = 8 << 10  # a packed panel of this size stays in the first-level 
 _SHARED_WEIGHTS = 32 << 10  # floats. More are worth reading once for all images
 # With this many floats or more, and at most so many uses of each in a call, reading costs less than hashing.
 _LARGE_WEIGHTS, _POINTWISE_USES, _OTHER_USES = 16 << 10, 256, 32
+_MOST_TAPS_TO_GAIN = 9  # on so small an image, most taps of a larger kernel read only padding, but all are transposed
 
 
 def is_faster_live(geometry: Geometry, inputs: int, outputs: int, uses: int) -> bool:
@@ -44,7 +45,9 @@ def is_faster_live(geometry: Geometry, inputs: int, outputs: int, uses: int) -> 
     """
     taps = math.prod(geometry.kernel)
     is_large = taps * inputs // geometry.groups * outputs >= _LARGE_WEIGHTS
-    return is_large and uses <= (_POINTWISE_USES if taps == 1 else _OTHER_USES)
+    if not is_large or taps > _MOST_TAPS_TO_GAIN:
+        return False
+    return uses <= (_POINTWISE_USES if taps == 1 else _OTHER_USES)
 
 
 class LiveWeights:

@@ -8,7 +8,7 @@
 
 #define CHAINS 8  // independent ones, to hide the latency of a multiplication
 #define VECTOR_BYTES (4 * LANES)
-#define FETCH_AHEAD 2048          // bytes
+#define FETCH_AHEAD 4096          // bytes
 #define BYTES_PER_THREAD 0x20000  // with less, waking another thread takes longer than it saves
 
 typedef struct {
