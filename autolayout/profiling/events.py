@@ -34,7 +34,7 @@ Thread = tuple[str, str]
 
 @dataclass(slots=True, eq=False)
 class Span:
-    """A stretch of one CPU thread: an operator, a module call or one of our own ranges."""
+    """An interval on one CPU thread: an operator, a module call or one of our own ranges."""
 
     role: str
     name: str

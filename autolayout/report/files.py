@@ -117,9 +117,9 @@ def check_writable(path: str | os.PathLike[str]) -> None:
                 raise InputError(f"cannot write {file}: {folder} is a file, not a folder")
             # Try it in a scratch folder: permission bits say nothing of read-only mounts or overlong names.
             with tempfile.TemporaryDirectory(dir=folder, prefix=".autolayout-") as scratch:
-                trial = scratch / target.relative_to(folder)
-                trial.parent.mkdir(parents=True, exist_ok=True)
-                trial.touch()
+                probe = scratch / target.relative_to(folder)
+                probe.parent.mkdir(parents=True, exist_ok=True)
+                probe.touch()
         except OSError as error:
             raise _unwritable(file, error) from None
 

@@ -77,7 +77,7 @@ def draw(layers: list[Record], conversions: list[Record]) -> Picture:
 
 
 def _fold(layers: list[Record]) -> list[list[Record]]:
-    """Group neighbours by the longest module prefix that fits. Flat models are cut into even stretches."""
+    """Group neighbours by the longest module prefix that fits. Flat models are cut into equal parts."""
     finer = [[layer] for layer in layers]
     depth = max((layer["module"].count(".") + 1 for layer in layers), default=0)
     while len(finer) > MAX_BOXES and depth:
@@ -85,8 +85,8 @@ def _fold(layers: list[Record]) -> list[list[Record]]:
         if len(coarser) < _COLUMNS:
             break
         finer, depth = coarser, depth - 1
-    stretch = math.ceil(len(finer) / MAX_BOXES) or 1
-    return [[layer for group in finer[at : at + stretch] for layer in group] for at in range(0, len(finer), stretch)]
+    size = math.ceil(len(finer) / MAX_BOXES) or 1
+    return [[layer for group in finer[at : at + size] for layer in group] for at in range(0, len(finer), size)]
 
 
 def _by_prefix(layers: list[Record], depth: int) -> list[list[Record]]:

@@ -25,14 +25,14 @@ def _check_convolution(site: Site) -> str | None:
 
 
 def _build_convolution(site: Site) -> Callable[..., Any]:
-    chain: conv_patterns.FusedConv = site.detail
-    arguments = chain.geometry.as_2d().arguments
+    pattern: conv_patterns.FusedConv = site.detail
+    arguments = pattern.geometry.as_2d().arguments
 
     def prepare(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
         return to_channels_last(weight), bias
 
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
-        return fused.finish(chain, torch.convolution(x, weight, bias, *arguments), residual)
+        return fused.finish(pattern, torch.convolution(x, weight, bias, *arguments), residual)
 
     return fused.kernel(site, prepare, compute)
 
@@ -57,25 +57,25 @@ def _row_views(shape: tuple[int, ...], strides: tuple[int, ...], channels: int) 
 
 
 def _build_matmul(site: Site) -> Callable[..., Any]:
-    chain: conv_patterns.FusedConv = site.detail
+    pattern: conv_patterns.FusedConv = site.detail
     channels = site.output.shape[1]
 
     def compute(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, bias: torch.Tensor) -> Any:
         # One view each way, because on small layers every call counts.
         rows_view, image_view = _row_views(x.shape, x.stride(), channels)
         rows = x.as_strided(*rows_view) if rows_view else as_rows(x)
-        return fused.finish(chain, torch.addmm(bias, rows, weight).as_strided(*image_view), residual)
+        return fused.finish(pattern, torch.addmm(bias, rows, weight).as_strided(*image_view), residual)
 
     return fused.kernel(site, lambda weight, bias: (weight.flatten(1).t().contiguous(), bias), compute, flat=False)
 
 
 def _build_norm(site: Site) -> Callable[..., Any]:
-    chain: conv_patterns.FusedConv = site.detail
-    shape, overwrite = (-1,) + (1,) * chain.geometry.rank, site.owns(chain.input)
+    pattern: conv_patterns.FusedConv = site.detail
+    shape, overwrite = (-1,) + (1,) * pattern.geometry.rank, site.owns(pattern.input)
 
     def compute(x: torch.Tensor, residual: None, scale: torch.Tensor, shift: torch.Tensor) -> Any:
         out = x if overwrite and 0 not in x.stride() else None
-        return chain.epilogue.apply_(torch.addcmul(shift, x, scale, out=out))
+        return pattern.epilogue.apply_(torch.addcmul(shift, x, scale, out=out))
 
     return fused.kernel(site, lambda weight, bias: (weight.view(shape), bias.view(shape)), compute, flat=False)
 

@@ -112,24 +112,24 @@ def _fuses_activation(site: Site) -> bool:
 
     One that turns NaN into a number needs a check of the input, which pays only if that is smaller than the result.
     """
-    chain: conv_patterns.FusedConv = site.detail
-    if chain.residual is not None:
+    pattern: conv_patterns.FusedConv = site.detail
+    if pattern.residual is not None:
         return False
-    if chain.epilogue.activation not in _LOSE_NAN:
+    if pattern.epilogue.activation not in _LOSE_NAN:
         return True
     return site.output.dtype == torch.float32 and site.input.nbytes < site.output.nbytes
 
 
 def _build_convolution(site: Site) -> Callable[..., Any]:
-    chain: conv_patterns.FusedConv = site.detail
-    geometry = chain.geometry.as_2d()
-    inside, afterwards = (chain.epilogue, NO_EPILOGUE) if _fuses_activation(site) else (NO_EPILOGUE, chain.epilogue)
+    pattern: conv_patterns.FusedConv = site.detail
+    geometry = pattern.geometry.as_2d()
+    inside, afterwards = (pattern.epilogue, NO_EPILOGUE) if _fuses_activation(site) else (NO_EPILOGUE, pattern.epilogue)
     operator = _convolve_transposed if geometry.transposed else convolve
     alone: tuple = (*settings(geometry), *_post_op(inside))
     summed: tuple = (*settings(geometry), "add", 1.0, None, [], None)
-    overwrite = chain.residual is not None and chain.residual is not chain.input and site.owns(chain.residual)
+    overwrite = pattern.residual is not None and pattern.residual is not pattern.input and site.owns(pattern.residual)
     memory_format, onednn = FORMATS[geometry.rank + 2], torch.backends.mkldnn
-    fewest_elements = min(math.prod(site.input.shape), _SMALL_NORM) if chain.weight is None else 0
+    fewest_elements = min(math.prod(site.input.shape), _SMALL_NORM) if pattern.weight is None else 0
 
     def prepare(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
         return packed_weight(weight, geometry, site.input.shape), bias
@@ -139,9 +139,9 @@ def _build_convolution(site: Site) -> Callable[..., Any]:
             return None
         packed = weight.packed_for(x.shape)
         if packed is None:
-            if chain.weight is None:  # torch's own norm has no kernel to compile for a new size
+            if pattern.weight is None:  # torch's own norm has no kernel to compile for a new size
                 return None
-            return fused.finish(chain, convolve_unpacked(geometry, x, weight.plain(), bias), residual)
+            return fused.finish(pattern, convolve_unpacked(geometry, x, weight.plain(), bias), residual)
         if residual is None:
             result = operator(x, packed, bias, *alone)
         elif geometry.transposed:

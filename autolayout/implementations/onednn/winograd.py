@@ -22,14 +22,14 @@ def _check(site: Site) -> str | None:
 
 
 def _build(site: Site) -> Callable[..., Any]:
-    chain: conv_patterns.FusedConv = site.detail
-    tiling = tiles.Tiling(chain.geometry, site.input.shape, site.output.shape[1])
+    pattern: conv_patterns.FusedConv = site.detail
+    tiling = tiles.Tiling(pattern.geometry, site.input.shape, site.output.shape[1])
 
     def prepare(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
         transformed = tiles.transform(weight)
         if transformed is not None:
             transformed = transformed[0].contiguous(), transformed[1]
-        return transformed, packed.packed_weight(weight, chain.geometry, None), bias
+        return transformed, packed.packed_weight(weight, pattern.geometry, None), bias
 
     def compute(
         x: torch.Tensor,
@@ -40,8 +40,8 @@ def _build(site: Site) -> Callable[..., Any]:
     ) -> Any:
         result = None if transformed is None else tiling.convolve(x, *transformed, bias)
         if result is None:
-            result = packed.convolve_at_any_size(chain.geometry, x, weight, bias)
-        return fused.finish(chain, result, residual)
+            result = packed.convolve_at_any_size(pattern.geometry, x, weight, bias)
+        return fused.finish(pattern, result, residual)
 
     return fused.kernel(site, prepare, compute)
 

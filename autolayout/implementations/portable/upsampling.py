@@ -88,15 +88,15 @@ def _check(site: Site) -> str | None:
 
 
 def _build(site: Site) -> Callable[..., Any]:
-    chain: conv_patterns.FusedConv = site.detail
+    pattern: conv_patterns.FusedConv = site.detail
     large: Any = tensor_meta(site.nodes[0])
     factors = tuple(after // before for before, after in zip(site.input.shape[2:], large.shape[2:], strict=True))
-    geometry = transposed_geometry(chain.geometry, factors)
+    geometry = transposed_geometry(pattern.geometry, factors)
 
     def prepare(weight: torch.Tensor, bias: torch.Tensor) -> tuple:
         return transposed_weight(weight, factors, geometry.groups), bias
 
-    kernel = fused.kernel(site, prepare, convolver(site, chain, geometry), geometry=geometry)
+    kernel = fused.kernel(site, prepare, convolver(site, pattern, geometry), geometry=geometry)
     size = argument(site.nodes[0], 1, "size")
     if size is None:
         return kernel

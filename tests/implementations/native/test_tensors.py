@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from autolayout.implementations.native import tensors
-from tests.implementations.native.training_support import needs_library
+from tests.implementations.native.training.support import needs_library
 from tests.support import assert_close, assert_same, conv, forced, layers_of, optimized_pair
 
 pytestmark = needs_library

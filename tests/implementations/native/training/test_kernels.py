@@ -22,7 +22,7 @@ from autolayout.implementations.native.training.weight_gradient import WeightGra
 from autolayout.implementations.patterns.epilogue import ACTIVATIONS, Epilogue
 from autolayout.implementations.patterns.geometry import Geometry, pointwise
 from autolayout.implementations.patterns.norm import BATCH, FROZEN, GROUP, INSTANCE, FusedNorm
-from tests.implementations.native.training_support import (
+from tests.implementations.native.training.support import (
     assert_like_torch,
     assert_matches,
     channel_counts,

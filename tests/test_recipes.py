@@ -13,7 +13,7 @@ from benchmarks.programs import PROGRAMS
 from tests.support import Net, assert_close, image
 
 pytestmark = pytest.mark.filterwarnings("error::autolayout.FallbackWarning")
-PAGE = Path(__file__).parents[2] / "docs/recipes.md"
+PAGE = Path(__file__).parents[1] / "docs/recipes.md"
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autolayout
-from tests.implementations.native.training_support import needs_library
+from tests.implementations.native.training.support import needs_library
 from tests.support import assert_close, assert_fast, assert_same, conv, forced, layers_of, norm
 
 pytestmark = needs_library

@@ -13,8 +13,8 @@ from autolayout.implementations.aten import shuffle
 from autolayout.implementations.native import library
 from autolayout.implementations.native.planner.executable import Executable
 from autolayout.implementations.portable import stem
-from tests.implementations.native.test_training_layers import Mixed
-from tests.implementations.native.training_support import needs_library
+from tests.implementations.native.training.support import needs_library
+from tests.implementations.native.training.test_layers import Mixed
 from tests.support import assert_close, assert_fast, conv, forced, norm, optimized_pair
 
 pytestmark = needs_library
