@@ -7,13 +7,15 @@ torch's own operators and only changes layouts, as the one-liner does. It is the
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from autolayout import devices
 from autolayout.pipeline.constraints import narrowed
 from autolayout.pipeline.records import Plan, SearchSpaces, changes_of
-from autolayout.plan.decide import decide, rule_out, time_of, with_times
-from autolayout.plan.records import TORCH, Candidates
+from autolayout.plan.decide import conversion_costs, decide, rule_out, time_of, with_times
+from autolayout.plan.records import CHANNELS_LAST, TORCH, Candidates, Decisions, Value
 
 MEASURED, EVERYWHERE, DEFAULTS, LAYOUTS_ONLY = "measured", "all-converted", "all-defaults", "layouts-only"
 DEFAULTS_EDGE = 1.02  # another plan must be this much faster to displace the defaults, which suit every size
@@ -52,23 +54,32 @@ def make_plan(name: str, replayed: bool, spaces: SearchSpaces) -> Plan:
     return plan
 
 
+def _conversions_us(decisions: Decisions, values: Sequence[Value]) -> float:
+    converted = {name for name, found in decisions.items() if found.choice.layout == CHANNELS_LAST}
+    return sum(cost_us or 0.0 for cost_us in conversion_costs(converted, values))
+
+
 def is_worth_racing(defaults: Plan, other: Plan, spaces: SearchSpaces) -> bool:
     """Return whether another plan is the same as the defaults, or might beat them by ``DEFAULTS_EDGE``.
 
-    It cannot if it has the same layouts, and the layers that it computes differently save too little when timed alone.
-    Leaving it out then saves its verification and its ranking, which for a large model take many seconds.
+    It cannot if the layers and conversions in which it differs save too little when timed alone. Leaving it out then
+    saves its verification and its ranking, which for a large model take many seconds.
     """
     if changes_of(other) == changes_of(defaults):  # it then stands in for them, with reasons that follow from the times
         return True
     total_us = saved_us = 0.0
     for planned, decisions in defaults.items():
+        space = spaces[planned]
         for name, decision in decisions.items():
-            layer, choice = spaces[planned].options[name], other[planned][name].choice
+            layer, choice = space.options[name], other[planned][name].choice
             default_us, other_us = time_of(layer, decision.choice), time_of(layer, choice)
             total_us += default_us or 0.0
             if choice == decision.choice:
                 continue
-            if choice.layout != decision.choice.layout or default_us is None or other_us is None:
+            if default_us is None or other_us is None:
                 return True
             saved_us += default_us - other_us
+        conversions_us = _conversions_us(decisions, space.values)
+        total_us += conversions_us
+        saved_us += conversions_us - _conversions_us(other[planned], space.values)
     return total_us > DEFAULTS_EDGE * (total_us - saved_us)

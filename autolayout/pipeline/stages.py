@@ -194,7 +194,8 @@ def _comparison(verified: Verified, candidate: CandidatePlan, budget_s: float, p
     hazard = one_liner.hazard(traced.workload, [planned.partition for planned in traced.programs])
     fast = _stand_in(traced.workload, candidate)
     progress.stage("racing the original and the one-liner")
-    first = race(traced.request.timed, fast, budget_s * _COMPARISON_SHARE, hazard)
+    is_reported = verified.tuned.before.reason != verdicts.NOT_PROFILED
+    first = race(traced.request.timed, fast, budget_s * _COMPARISON_SHARE, hazard, brief_if_slow=not is_reported)
     try:
         if verified.second is None:
             return Raced(verified, candidate, first)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import networkx as nx
 
@@ -134,10 +134,20 @@ def with_times(decisions: Decisions, layers: Mapping[str, Candidates]) -> Decisi
     return explained
 
 
+def conversion_costs(converted: Collection[str], values: Sequence[Value]) -> list[float | None]:
+    """Return the cost of each conversion that these layers need to run in channels_last. None forbids it."""
+    costs = []
+    for value in values:
+        is_converted = value.producer in converted
+        if any((name in converted) != is_converted for name in value.consumers):
+            costs.append(value.leave_us if is_converted else value.enter_us)
+    return costs
+
+
 def legalize(wanted: Choices, values: Sequence[Value]) -> Choices:
     """Return as much of a plan as the graph allows: a layer is dropped where it needs a forbidden conversion."""
     costs = {name: (_FORCED_US, 0.0) for name, choice in wanted.items() if choice.layout == CHANNELS_LAST}
-    chosen = solve(costs, values)
+    chosen = solve(costs, values) if None in conversion_costs(costs, values) else costs
     return {name: choice for name, choice in wanted.items() if choice.layout == ORIGINAL or name in chosen}
 
 

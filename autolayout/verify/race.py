@@ -22,7 +22,8 @@ from autolayout.verify.one_liner import convert_inputs
 logger = logging.getLogger(__name__)
 ORIGINAL_MODEL, ONE_LINER, PLAN = "original", "one_liner", "autolayout"
 _FEWEST, _USUAL, _MOST = 6, 12, 60  # rounds of a comparison; the sign test needs six pairs for a 95% interval
-_FEWEST_IF_DECIDED = 3  # for the one-liner, and at the second size
+_FEWEST_IF_DECIDED = 3  # for the one-liner, at the second size, and where nobody has asked for the figure
+_SLOW_S = 0.5  # for those rounds
 _FEWEST_IN_RANKING, _MOST_IN_RANKING = 4, 16
 _STUDENT_T = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78}  # for a 95% interval, by the number of pairs
 _DECIDED = 1.25  # once a whole interval is beyond this ratio, more rounds would only refine the figure
@@ -244,12 +245,13 @@ def rank(workload: Workload, plans: Mapping[str, Callable[[], nn.Module]], secon
     return Ranking(speeds, failures)
 
 
-def _is_over(models: _Models, elapsed_s: float, seconds: float, second: bool) -> bool:
+def _is_over(models: _Models, elapsed_s: float, seconds: float, second: bool, brief_if_slow: bool) -> bool:
     """Return whether a comparison has run long enough."""
     original, plan = models.times[ORIGINAL_MODEL], models.times[PLAN]
     rounds, found = len(plan), ratio(original, plan)
     if found.is_decided:
-        return rounds >= (_FEWEST_IF_DECIDED if second else _FEWEST)
+        is_brief = second or (brief_if_slow and elapsed_s > _SLOW_S)
+        return rounds >= (_FEWEST_IF_DECIDED if is_brief else _FEWEST)
     if rounds < _FEWEST:
         return False
     if found.wins or found.high < _MARGIN or second:
@@ -261,7 +263,12 @@ def _is_over(models: _Models, elapsed_s: float, seconds: float, second: bool) ->
 
 
 def race(
-    workload: Workload, plan: nn.Module, seconds: float, one_liner_error: str | None, second: bool = False
+    workload: Workload,
+    plan: nn.Module,
+    seconds: float,
+    one_liner_error: str | None,
+    second: bool = False,
+    brief_if_slow: bool = False,
 ) -> Race:
     """Race an optimized copy of the model against the original and the one-liner.
 
@@ -271,6 +278,7 @@ def race(
         seconds: The time to aim for. The race ends earlier once its result is decided or precise.
         one_liner_error: Why the one-liner must not run, or None.
         second: Whether this is another size than the plan's own. That race does not go on past its time.
+        brief_if_slow: Whether a decided race of slow steps does without the rounds that only refine its figure.
 
     Raises:
         Retired: The plan raised, or the original did beside it.
@@ -286,7 +294,7 @@ def race(
             models.remove(PLAN)
             raise Retired(failure)
         elapsed_s = clock.now() - start
-        if _is_over(models, elapsed_s, seconds, second):
+        if _is_over(models, elapsed_s, seconds, second, brief_if_slow):
             break
         if ONE_LINER in models.running and rounds >= _FEWEST_IF_DECIDED:
             is_decided = ratio(models.times[ONE_LINER], models.times[PLAN]).is_decided

@@ -21,7 +21,7 @@ def work(monkeypatch, cache):
     """Counts the races and lists the layers that are timed. ``work.speedup`` is what each race finds."""
     done = types.SimpleNamespace(races=0, layers=[], speedup=Ratio(2.5, 2.0, 3.0))
 
-    def race(*args, second=False):
+    def race(*args, second=False, **options):
         done.races += not second
         return Race(done.speedup, done.speedup.median, None, "not run", 6, {ORIGINAL_MODEL: 250.0, PLAN: 100.0})
 

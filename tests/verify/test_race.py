@@ -155,6 +155,7 @@ def test_a_plan_that_is_slower_at_the_second_size_is_kept_to_the_samples(timer):
 
 @pytest.mark.parametrize(("speedup", "rounds", "second_rounds"), [(3.0, 6, 3), (0.3, 6, 3), (1.1, 12, 12)])
 def test_a_race_stops_once_it_is_decided(monkeypatch, speedup, rounds, second_rounds):
+    monkeypatch.setattr(race, "_SLOW_S", 1e9)
     timed = []
 
     def time_model(models, name):
@@ -166,6 +167,13 @@ def test_a_race_stops_once_it_is_decided(monkeypatch, speedup, rounds, second_ro
     assert (found["speedup"]["rounds"], found["second_size"]["speedup"]["rounds"]) == (rounds, second_rounds)
     assert timed.count(race.ONE_LINER) == 2 * second_rounds
     assert found["speedup"]["vs_one_liner"]["median"] == pytest.approx(speedup)
+
+
+def test_a_decided_race_of_slow_steps_is_refined_only_for_a_report(timer, monkeypatch, tmp_path):
+    monkeypatch.setattr(race, "_SLOW_S", 0)
+    timer.offer("mine", lambda x: 50.0)
+    rounds = [autolayout.report_of(optimized(report=path)).speedup["rounds"] for path in (None, tmp_path / "a")]
+    assert rounds == [3, 6]
 
 
 @pytest.mark.parametrize(
