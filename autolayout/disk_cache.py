@@ -91,14 +91,14 @@ def write(data: Any, kind: str, *key: str) -> None:
     place, stem = folder(), _stem(kind, key)
     if place is None:
         return
-    text = json.dumps({"checksum": _checksum(stem, data), "data": data}, separators=(",", ":"))
     unfinished = place / f"{stem}.json.{uuid.uuid4().hex[:8]}.tmp"
     try:
+        text = json.dumps({"checksum": _checksum(stem, data), "data": data}, separators=(",", ":"))
         place.mkdir(parents=True, exist_ok=True)
         with unfinished.open("x", encoding="ascii") as file:
             file.write(text)
         unfinished.replace(place / f"{stem}.json")
-    except OSError as error:
+    except (OSError, TypeError) as error:  # a user's ``tune`` may have returned something other than text
         logger.info("nothing is cached in %s: %s", place, error)
         with contextlib.suppress(OSError):
             unfinished.unlink()
