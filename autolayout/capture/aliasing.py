@@ -58,7 +58,7 @@ def analyse(graph: fx.Graph) -> Aliasing:
     for node, index in position.items():
         meta, inputs = info(node), node.all_input_nodes
         tensors = [value for value in inputs if value in groups]
-        escapes = meta.opaque or node.op == "output"
+        escapes = meta.opaque or meta.hands_out or node.op == "output"
         renewed = False
         # Untraced code may write to anything that it is given.
         for target in tensors if meta.opaque else [inputs[i] for i in meta.writes]:
@@ -77,9 +77,9 @@ def analyse(graph: fx.Graph) -> Aliasing:
             # Whoever receives two aliases, or an alias of something of theirs, may write to one and read the other.
             seen: set[Group] = set()
             for value in tensors:
-                groups[value].shared_write |= value.op != "get_attr" and (
-                    groups[value] in seen or groups[value].external
-                )
+                is_second = groups[value] in seen or groups[value].external
+                is_only_name = meta.hands_out and len(groups[value].members) == 1
+                groups[value].shared_write |= value.op != "get_attr" and is_second and not is_only_name
                 seen.add(groups[value])
             for group in seen:
                 group.external = True

@@ -9,6 +9,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from torch import nn
 from autolayout import private
 from autolayout.capture.boundary import classes_in, containers, graph_output, only_tensors, trace_numbers
 from autolayout.capture.frames import Frame, GraphBreak, ambient_state, calls_untraced, source_of, summarize
+from autolayout.capture.interruptions.cutting import Cuts, Cutter, Replayer
+from autolayout.capture.interruptions.nodes import HOOKS, PRE_HOOKS
 from autolayout.capture.numbers import TracedNumber, concrete
 from autolayout.capture.program import info
 from autolayout.capture.tracer import Pending, Tracer, is_plain
@@ -51,6 +54,12 @@ def is_torchs_own(frame: Frame) -> bool:
     return not users_code and not any(has_hooks(inner.module) for inner in inside)
 
 
+def is_callable_whole(frame: Frame) -> bool:
+    """Return whether a caller's graph could make a call that stays in Python. No guard would cover its hooks."""
+    is_contained = frame.graph_break is not None and frame.graph_break.contained
+    return is_contained and not has_hooks(frame.module) and not frame.interruptions
+
+
 class _Spy(Replacement):
     """Stands in for a module's ``forward`` or ``_call_impl``, and reports each call."""
 
@@ -75,12 +84,20 @@ class _Spy(Replacement):
 
 
 class CallFollower:
-    """Follows the calls that this thread makes of a model's modules, while ``installed``."""
+    """Follows the calls that this thread makes of a model's modules, while ``installed``.
 
-    def __init__(self, tracer: Tracer, root: nn.Module, in_python: dict[type, GraphBreak]) -> None:
+    With ``cuts``, the model is a throwaway copy, which gets those interruptions. Without, they are chosen as they come.
+    """
+
+    def __init__(
+        self, tracer: Tracer, root: nn.Module, in_python: dict[type, GraphBreak], cuts: Cuts | None = None
+    ) -> None:
         self.tracer, self.root, self.in_python = tracer, root, in_python
         self.paths = {id(original_of(module)): path for path, module in root.named_modules()}
         self.failed: Frame | None = None
+        self.entry_point = "forward"
+        self.cutter = Cutter(tracer, self.paths) if cuts is None else Replayer(tracer, self.paths, cuts, root)
+        self._rewritten: dict[int, dict[str, FunctionType]] = {}
         self._thread = threading.get_ident()
 
     @contextlib.contextmanager
@@ -88,8 +105,13 @@ class CallFollower:
         """Stand in for each module's ``forward`` during the block."""
         with contextlib.ExitStack() as stack:
             for module in map(original_of, self.root.modules()):
-                hooked = [(private.CALL, self._hooked)] if has_hooks(module) else []
-                for name, follow in [("forward", self._forward), *hooked]:
+                hooked: list[tuple[str, Any]] = [(private.CALL, self._hooked)] if has_hooks(module) else []
+                rewritten = self.cutter.functions(module, self.entry_point if module is self.root else "forward")
+                helpers: list[tuple[str, Any]] = [
+                    (name, functools.partial(self._helper, name)) for name in rewritten if name != "forward"
+                ]
+                self._rewritten[id(module)] = rewritten
+                for name, follow in [("forward", self._forward), *hooked, *helpers]:
                     spy = _Spy(module, name, follow)
                     stack.callback(spy.remove)
                     vars(module)[name] = spy
@@ -113,13 +135,39 @@ class CallFollower:
             names = positional_names(function)
         if method == "forward":
             return self._forward(module, function, names, args, kwargs)
+        function = self._with_cuts(module, method, function)
         return self._follow(module, function, names, args, kwargs, self.in_python.get(type(module)), method)
+
+    def _with_cuts(self, module: nn.Module, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Return what to call for a method: its rewritten form, if it has one and the call is part of the run."""
+        function = self._rewritten[id(original_of(module))].get(name)
+        if function is None or not self.is_following():
+            return method
+        with self.tracer.paused():
+            return MethodType(function, getattr(method, "__self__", module))
+
+    def _helper(self, name: str, module: nn.Module, method: Any, names: tuple, args: tuple, kwargs: dict) -> Any:
+        return self._with_cuts(module, name, method)(*args, **kwargs)
 
     def _hooked(self, module: nn.Module, call: Callable[..., Any], names: tuple, args: tuple, kwargs: dict) -> Any:
         if module is self.root and self.tracer.frame.parent is None:
             return call(*args, **kwargs)
-        graph_break = GraphBreak("has hooks", suggestion="Remove hooks that are not needed.")
-        return self._follow(module, call, (), args, kwargs, graph_break)
+        hooks = None
+        if self.is_following() and not any(private.GLOBAL_HOOKS):
+            with self.tracer.paused():
+                is_torchs = getattr(call, "__func__", None) is getattr(nn.Module, private.CALL)
+                hooks = self.cutter.hooks(module) if is_torchs else None
+        if hooks is None:
+            graph_break = GraphBreak("has hooks", suggestion="A graph can call hooks that only store or print values.")
+            return self._follow(module, call, (), args, kwargs, graph_break)
+        if PRE_HOOKS in hooks:
+            with self.tracer.paused():
+                self.cutter.run_hooks(module, hooks[PRE_HOOKS], args)
+        result = module.forward(*args, **kwargs)
+        if HOOKS in hooks:
+            with self.tracer.paused():
+                self.cutter.run_hooks(module, hooks[HOOKS], args, result)
+        return result
 
     def _forward(self, module: nn.Module, forward: Callable[..., Any], names: tuple, args: tuple, kwargs: dict) -> Any:
         graph_break = self.in_python.get(type(module))
@@ -127,7 +175,7 @@ class CallFollower:
             graph_break = GraphBreak("is a TorchScript module", suggestion="Optimize the module that it was made from.")
         elif _runs_whole(module):
             graph_break = _RUNS_WHOLE
-        return self._follow(module, forward, names, args, kwargs, graph_break)
+        return self._follow(module, self._with_cuts(module, "forward", forward), names, args, kwargs, graph_break)
 
     def _follow(self, module: nn.Module, call: Callable[..., Any], names: tuple, args: tuple, kwargs: dict,
                 graph_break: GraphBreak | None, method: str = "forward") -> Any:  # fmt: skip
@@ -233,10 +281,8 @@ class CallFollower:
             return result
         if is_torchs_own(frame):
             frame.graph_break = _RUNS_WHOLE  # whatever else its code met on the way
-        # A graph cannot call the module that it belongs to, nor a forward without its hooks.
-        callable_whole = (
-            frame.graph_break.contained and frame.module is not caller.module and not has_hooks(frame.module)
-        )
+        # A graph cannot call the module that it belongs to.
+        callable_whole = is_callable_whole(frame) and frame.module is not caller.module
         if (
             not callable_whole
             or pending is None

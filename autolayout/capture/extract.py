@@ -11,6 +11,7 @@ from typing import Any
 from torch import fx
 
 from autolayout.capture.frames import Frame
+from autolayout.capture.interruptions.nodes import Interruption
 from autolayout.capture.program import (
     Call,
     Conditions,
@@ -60,6 +61,10 @@ class _Extractor:
             if path.startswith(self.prefix):
                 return path[len(self.prefix) :]
         raise NotSelfContained(f"uses {paths[0]!r}, which is outside it")
+
+    def relative_module(self, path: str) -> str:
+        paths = next(paths for paths in self.aliases.values() if path in paths)
+        return "" if self.frame.path in paths else self.relative(paths)
 
     def attribute(self, node: fx.Node) -> str:
         if node.meta["tensor"] in self.inputs:
@@ -112,7 +117,9 @@ class _Extractor:
         for node in reversed(kept):
             args, kwargs = map_values((node.args, node.kwargs), self.reference)
             target = node.target
-            if node.op == "call_function":
+            if isinstance(target, Interruption):
+                target = target.moved(self.relative_module)
+            elif node.op == "call_function":
                 target = name_function(target)
             elif node.op == "call_module":
                 target = self.relative(self.aliases[node.meta["module"]])

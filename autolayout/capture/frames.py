@@ -16,6 +16,7 @@ import torch
 from torch import fx, nn
 
 from autolayout import devices
+from autolayout.capture.interruptions.places import Footprint
 from autolayout.capture.program import SourceLine, expect, info, tensor_meta
 from autolayout.core.modules import is_library
 from autolayout.guards.sources import Read
@@ -60,6 +61,7 @@ class Frame:
     reads: dict[Read, tuple[CodeType, int, bool]] = field(default_factory=dict)
     followed: set[str] = field(default_factory=set)  # the digests of the code that ran under observation
     outside: dict[Any, str] = field(default_factory=dict)  # the classes, flags and Queries that it relies on, named
+    interruptions: list[Footprint] = field(default_factory=list)  # what each may do, with those of inner calls
     entered: int = 0  # the mutation tracker's times
     left: int = 0
     graph_break: GraphBreak | None = None
@@ -73,6 +75,7 @@ class Frame:
         """Take on all that an inner call depends on."""
         self.reads = inner.reads | self.reads
         self.followed |= inner.followed
+        self.interruptions += inner.interruptions
         for value in inner.outside:
             # This call has its own way to the classes of the inner one's arguments and results.
             if not isinstance(value, type) or issubclass(value, torch.autograd.Function):

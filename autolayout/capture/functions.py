@@ -96,6 +96,8 @@ class FunctionCall:
         if inside.graph_break is not None and not inside.graph_break.contained:
             reason = f"applies {name}, which {inside.graph_break.reason}"
             tracer.frame.block(dataclasses.replace(inside.graph_break, reason=reason))
+        if inside.interruptions:
+            tracer.block(f"applies {name}, which calls a module with a hook, an assert, a log line or a store")
         if inside.leaks(pending.nodes.values()):
             tracer.block(f"applies {name}, which uses a tensor that it was not passed")
         effect = any(info(node).effect for node in inside.nodes) or inside.writes_attributes()

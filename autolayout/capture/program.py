@@ -82,6 +82,7 @@ class NodeInfo:
     random: bool = False
     opaque: bool = False  # runs code that was not traced
     effect: bool = False  # does something beyond its tensors that must happen exactly once
+    hands_out: bool = False  # gives its tensors to Python code that may keep them, but does not write to them
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from torch import nn
 from autolayout.capture.calls import CallFollower
 from autolayout.capture.extract import NotSelfContained, extract
 from autolayout.capture.frames import Frame, GraphBreak, calls_untraced, forget_sources, source_of
+from autolayout.capture.interruptions.cutting import Cuts
 from autolayout.capture.meta_run import nodes_to_run_on_meta, run_on_meta
 from autolayout.capture.operators import CONVOLUTIONS, op_name
 from autolayout.capture.program import Conditions, GuardFailed, Program, SourceLine
@@ -99,6 +100,7 @@ class ModuleCall:
         grad, autocast: The state that it was made in.
         writes_input: Whether it writes to an argument.
         count: How many calls with such arguments it stands for.
+        cuts: The interruptions of the whole watched call, which a copy has to leave out.
     """
 
     path: str
@@ -107,6 +109,7 @@ class ModuleCall:
     autocast: torch.dtype | None
     writes_input: bool = False
     count: int = 1
+    cuts: Cuts = field(default_factory=Cuts, compare=False, repr=False)
 
     @contextlib.contextmanager
     def ambient(self, device: torch.device) -> Iterator[None]:
@@ -190,10 +193,15 @@ class ObservedRun:
 
 class _Recording(ObservedRun):
     def __init__(
-        self, model: nn.Module, device: torch.device, in_python: dict[type, GraphBreak], draws: Callable[[], object]
+        self,
+        model: nn.Module,
+        device: torch.device,
+        in_python: dict[type, GraphBreak],
+        draws: Callable[[], object],
+        cuts: Cuts,
     ) -> None:
         tracer = Tracer(model, device, draws)
-        super().__init__(model, tracer, CallFollower(tracer, model, in_python))
+        super().__init__(model, tracer, CallFollower(tracer, model, in_python, cuts))
         self.aliases: dict[int, list[str]] = defaultdict(list)
         for path, module in model.named_modules(remove_duplicate=False):
             self.aliases[id(module)].append(path)
@@ -325,7 +333,7 @@ def record(
     """
     forget_sources()
     for _ in range(_RETRIES):
-        recording = _Recording(make_copy(), device, in_python, draws)
+        recording = _Recording(make_copy(), device, in_python, draws, calls[0][0].cuts)
         try:
             recording.run(calls)
             return recording.finish()

@@ -18,7 +18,7 @@ from torch import nn
 
 from autolayout import private
 from autolayout.capture import aten, operators
-from autolayout.capture.calls import CallFollower, has_hooks, is_torchs_own
+from autolayout.capture.calls import CallFollower, has_hooks, is_callable_whole, is_torchs_own
 from autolayout.capture.frames import Frame, ambient_state, calls_untraced, forget_sources, summarize
 from autolayout.capture.program import values_in
 from autolayout.capture.python.bytecode import why_unsupported
@@ -226,7 +226,7 @@ class _WatchedCalls(CallFollower):
         assert caller is not None
         if is_torchs_own(frame):
             return result
-        if frame.graph_break is None or (frame.graph_break.contained and not has_hooks(frame.module)):
+        if frame.graph_break is None or is_callable_whole(frame):
             caller.absorb(frame)
         else:
             caller.block(calls_untraced(frame))
@@ -261,6 +261,7 @@ class Watch(ObservedRun):
             return (function or self.model)(*args, **kwargs)
         self._watcher.bind(tensors_in((args, kwargs)))
         self._watcher.has_effects = any(map(has_hooks, self.model.modules()))  # nothing follows what they change
+        self._calls.entry_point = method
         with self.instrumented():
             if function is None:
                 return self.observe(self._calls.call_model, args, kwargs)
@@ -287,14 +288,15 @@ class Watch(ObservedRun):
         self.capture.convolutions += self.outermost.convolutions
         counts = Counter(kept for kept, _ in self._repeatable)
         calls: dict[_KeptCall, ModuleCall] = {}
+        cuts = self._calls.cutter.cuts
         for kept, frame in self._repeatable:
             call = ModuleCall(
-                frame.path, frame.method, frame.ambient[0], frame.ambient[1], kept.writes_input, counts[kept]
+                frame.path, frame.method, frame.ambient[0], frame.ambient[1], kept.writes_input, counts[kept], cuts
             )
             calls.setdefault(kept, call)
         with torch.inference_mode(False):
             found = [(call, _restored(kept)) for kept, call in calls.items()]
-        has_effects = self._watcher.has_effects or self.tracer.mutations.may_outlast(self.model)
+        has_effects = self._watcher.has_effects or cuts.have_effects or self.tracer.mutations.may_outlast(self.model)
         return Watched(found, self.capture, has_effects)
 
     def _collect(self, frame: Frame) -> None:

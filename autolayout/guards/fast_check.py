@@ -116,6 +116,13 @@ class FastCheck:
         self._probes.append((read, values))
         return values
 
+    def watches(self, owner: Any, key: str | None = None) -> bool:
+        """Return whether a write to one entry of a dict, or with no key any write to a container or a cell, counts."""
+        if (position := self._positions.get(id(owner))) is not None:
+            keys = self._keys[position]
+            return keys is None or key is None or key in keys
+        return key is None and any(owner is other for other in chain(self._empties, self._sequences, self._owners))
+
     def has_more_than_tables(self) -> bool:
         """Return whether any data, as opposed to code and classes, can change while every dict stays as it is."""
         return bool(self._sequences or self._probes or self._empties or "cell_contents" in self._names)
@@ -155,11 +162,17 @@ class FastCheck:
         known = self.versions
         for position in [index for index, differs in enumerate(map(operator.ne, versions, known)) if differs]:
             keys, then = self._keys[position], self._copies[position]
-            if keys is None or private.dict_version is None:
+            if keys is None:
                 return False
-            now = _entries(self.tables[position], keys)
+            table = self.tables[position]
+            if private.dict_version is None:  # the version is a list of ids, which a new copy has to keep in use
+                table = dict(dict.items(table))
+                then, versions[position] = _entries(then, keys), version_of(table)
+            now = _entries(table, keys)
             if now.keys() != then.keys() or any(now[key] is not then[key] for key in now):
                 return False
+            if private.dict_version is None:
+                self._copies[position], known[position] = table, versions[position]
         self.versions = versions
         return True
 

@@ -21,7 +21,7 @@ from autolayout.guards import purity
 from autolayout.guards.fast_check import FastCheck
 from autolayout.guards.inspection_rules import RULES, STATELESS
 from autolayout.guards.object_info import ObjectInfo, class_name
-from autolayout.guards.sources import ASKS_TENSORS, CALLS_ITSELF, Reads
+from autolayout.guards.sources import ASKS_TENSORS, CALLS_ITSELF, Reads, is_rewritten
 
 logger = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ class Inspector:
                 continue
             while issubclass(type(item), Replacement):
                 item = MISSING if item.own_forward is None else item.own_forward
-            if item is not MISSING:
+            if item is not MISSING and not is_rewritten(item):
                 info.named[name] = item
 
     def _tensor(self, tensor: torch.Tensor) -> ObjectInfo:

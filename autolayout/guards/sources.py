@@ -11,7 +11,7 @@ import hashlib
 import importlib.util
 import sys
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from autolayout.core.objects import MISSING, contents
@@ -79,6 +79,18 @@ class Reads:
         return EVERY_CLASS in self.whole or class_name(kind) in self.whole
 
 
+class Rewriting:
+    """Lies among the constants of code that autolayout rewrote. Guards take that code for the ``original``."""
+
+    original: CodeType
+
+
+def is_rewritten(method: Any) -> bool:
+    """Return whether an attribute of a module is a method that autolayout rewrote."""
+    function = method.__func__ if type(method) is MethodType else None
+    return type(function) is FunctionType and any(isinstance(c, Rewriting) for c in function.__code__.co_consts)
+
+
 def _constant(value: Any) -> object:
     if isinstance(value, CodeType):
         return digest(value)
@@ -88,6 +100,7 @@ def _constant(value: Any) -> object:
 @functools.lru_cache(maxsize=8192)
 def digest(code: CodeType) -> str:
     """Return a name for what a code object does, which stays the same when its file is imported again."""
+    code = next((value.original for value in code.co_consts if isinstance(value, Rewriting)), code)
     signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags, code.co_varnames
     body = code.co_names, code.co_freevars, [_constant(value) for value in code.co_consts]
     handlers = getattr(code, "co_exceptiontable", b"")

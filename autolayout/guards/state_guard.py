@@ -72,6 +72,12 @@ class StateGuard:
                 verdict = self._verdict = self._review()
         return verdict.difference.change
 
+    @property
+    def places(self) -> FastCheck:
+        """The places that the last answer of ``problem`` was read from."""
+        assert self._verdict is not None
+        return self._verdict.fast_check
+
     def _review(self) -> _Verdict:
         assumed = self._assumptions
         if self._verdict is not None and (atom := self._verdict.difference.atom) is not None:

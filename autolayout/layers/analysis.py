@@ -135,6 +135,8 @@ class Analysis:
         """Return whether a node reads only sizes and numbers, so that its inputs' layout does not matter."""
         if node.op == "output" or info(node).opaque:
             return False
+        if info(node).effect and not info(node).hands_out:  # an interruption that strides make no difference to
+            return True
         return (
             kind(node) in rules.METADATA
             or node.target is expect

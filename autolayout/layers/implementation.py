@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx
 
 from autolayout import devices
+from autolayout.capture.program import info
 from autolayout.layers.analysis import Analysis
 from autolayout.plan.records import INFERENCE, TRAINING
 
@@ -57,6 +58,8 @@ class GraphView:
         user = next(iter(chain[-1].users))
         if not self.is_free(user) or user in self.reserved:
             return None
+        if (self.training or any(info(node).writes for node in chain)) and self._is_interrupted(chain[-1], user):
+            return None
         for node in chain:
             for value in node.all_input_nodes:
                 if value in chain or value not in aliasing.group:
@@ -67,6 +70,13 @@ class GraphView:
                 ):
                     return None
         return user
+
+    @staticmethod
+    def _is_interrupted(node: fx.Node, later: fx.Node) -> bool:
+        """Return whether Python runs between two nodes. It could tell what was written, or saved for backward."""
+        while node is not later and not (info(node).effect and not info(node).opaque):
+            node = node.next
+        return node is not later
 
 
 @dataclass(frozen=True)

@@ -166,6 +166,10 @@ def barrier(node: fx.Node, training: bool) -> Barrier | None:
         return Barrier("the caller gets the strides it always got", final=True)
     if node_info.opaque:
         return Barrier("it runs code that is not traced, which may rely on strides", "See the untraced modules.")
+    if node_info.hands_out:
+        return Barrier("it runs Python that gets tensors in their original strides", final=True)
+    if node_info.effect:
+        return Barrier("it runs Python between two kernels, and needs no conversion", final=True)
     if node_info.random:
         return Barrier(
             "it draws random numbers in memory order", "Nothing, unless the draw can move to a smaller tensor."

@@ -192,7 +192,7 @@ def _comparison(verified: Verified, candidate: CandidatePlan, budget_s: float, p
     """Race one plan at the sample's size, and at the second. Raises Retired if it does not finish the first."""
     traced = verified.tuned.traced
     hazard = one_liner.hazard(traced.workload, [planned.partition for planned in traced.programs])
-    fast = _stand_in(traced.workload, candidate)
+    fast = _stand_in(traced.request.timed, candidate)
     progress.stage("racing the original and the one-liner")
     is_reported = verified.tuned.before.reason != verdicts.NOT_PROFILED
     first = race(traced.request.timed, fast, budget_s * _COMPARISON_SHARE, hazard, brief_if_slow=not is_reported)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from autolayout.capture.interruptions.nodes import Interruption
 from autolayout.capture.program import expect, info, tensor_meta
 from autolayout.core.layout import channels_last, to_channels_last, to_layout
 from autolayout.layers import candidates, rules
@@ -69,7 +70,7 @@ def _handed_out(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
     """
     tensors, passing = set(), set()
     for node in graph.nodes:
-        if not any(user.op == "output" or info(user).opaque or info(user).effect for user in node.users):
+        if not any(user.op == "output" or info(user).opaque or info(user).hands_out for user in node.users):
             continue
         names = [node]
         while (source := _passed_through(names[-1])) is not None:
@@ -154,6 +155,8 @@ class _Emitter:
             for node in layer.nodes:
                 self.forms[node] = {layout: copy_node(self.graph, node, lambda v: self.operand(v, layout, layer))}
             result = self.forms[output][layout]
+            if isinstance(result.target, Interruption):
+                result.target = Named(result.target.__name__, result.target.bound_to(self.root))
         else:
             result = self.kernel(layer, choice)
             if layout == ORIGINAL:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from autolayout import devices
+from autolayout.capture.interruptions.nodes import InterruptionGuard
 from autolayout.capture.operators import CONVOLUTIONS, op_name
 from autolayout.capture.program import GuardFailed, Program, TensorMeta, info
 from autolayout.core.arguments import leaf_labels, without_layouts
@@ -36,6 +37,7 @@ class Guards:
         self.convolutions = _convolutions(self.program)
         self._may_start_gradients = _may_start_gradients(self.program, runner.module)
         self._sharing = SharingCheck(self.program, runner.module)
+        self._interruptions = InterruptionGuard(self.program, runner.module)
         self._templates: dict[tuple, Any] = {}
 
     def fits(self, structure: tuple) -> bool:
@@ -49,7 +51,8 @@ class Guards:
         if autocast != conditions.autocast:
             reason = f"autocast is {autocast or 'off'}, but for the sample it was {conditions.autocast or 'off'}"
             return Refusal(reason, "Optimize under the same autocast, or pass autocast=.")
-        if (problem := state_guard.problem()) is not None:
+        if (problem := state_guard.problem() or self._interruptions.problem(state_guard.places)) is not None:
+            self._interruptions.forget()
             return Refusal(problem, "Undo that change, or optimize again.")
         if grad != conditions.grad:
             if conditions.grad_sensitive:

@@ -50,7 +50,7 @@ def metadata_sources(program: Program, module: nn.Module, marked: tuple[int, ...
         carrying = [value for value in used if value in source]
         if not carrying or node.op == "output" or node.target is build_record:
             continue
-        if info(node).opaque:
+        if info(node).opaque or info(node).effect:
             raise MetadataMatters(f"it passes the tensor to {info(node).module or op_name(node)!r}, which is untraced")
         if batched and _slices_batch(node):
             raise MetadataMatters("it slices the batch")

@@ -18,6 +18,7 @@ from torch import fx, nn
 
 from autolayout import private
 from autolayout.capture.aliasing import analyse
+from autolayout.capture.interruptions.nodes import Interruption
 from autolayout.capture.program import GuardFailed, NodeInfo, Program, TensorMeta, info, map_values
 from autolayout.capture.tracer import meta_of
 from autolayout.copies.isolated import clone_tensor
@@ -113,6 +114,9 @@ class _Observer(fx.Interpreter):
         self.seen: dict[str, NodeInfo] = {}
         groups = analyse(program.graph).group if on_copies else {}
         self.copied = {node for node, group in groups.items() if group.writes and not node.all_input_nodes}
+
+    def call_function(self, target: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        return (target.bound_to(self.module) if isinstance(target, Interruption) else target)(*args, **kwargs)
 
     def run_node(self, node: fx.Node) -> Any:
         result, old = super().run_node(node), info(node)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autolayout.capture.interruptions.cutting import silence
 from autolayout.capture.recording import ModuleCall, Sample
 from autolayout.capture.watch import Watch, Watched
 from autolayout.copies.isolated import isolated
@@ -73,6 +74,8 @@ class Workload:
             for module, training in zip(modules, self.modes, strict=True):
                 module.training = training
         keep_batch_norm_local(twin)
+        if self.calls:
+            silence(twin, self.calls[0].cuts)
         return twin
 
     def only(self, calls: Sequence[tuple[ModuleCall, Sample]]) -> Workload:

@@ -97,14 +97,14 @@ def test_the_report_names_the_module_its_line_and_what_it_changes():
         def forward(self, h):
             h = h + 1
             self.history.append(h)
-            return h
+            return h + self.history[0]
 
     model = Between(Keeps()).eval()
     model.middle.history = []
     root, child = autolayout.report_of(forced(model, image())).structure["untraced"]
     assert (root["module"], root["reason"]) == ("", "calls 'middle', which stays in Python")
     assert (child["module"], child["reason"]) == ("middle", "changes self.history")
-    assert child["source"]["code"] == "self.history.append(h)"
+    assert child["source"]["code"] == "return h + self.history[0]"
 
 
 @torch.no_grad()

@@ -5,19 +5,18 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from autolayout.capture.recording import record
-from autolayout.copies.isolated import isolated
 from autolayout.layers import rules
 from autolayout.layers.analysis import Analysis
 from autolayout.layers.candidates import cut
 from autolayout.layers.implementation import DEVICES, MODES, Implementation
+from tests.capture.support import captured
 from tests.support import Between, conv, image
 
 
 @torch.no_grad()
 def program_of(model):
     model.eval()
-    (unit,) = record(lambda: isolated(model), lambda: ((image(),), {}), torch.device("cpu"), {}).units
+    (unit,) = captured(model, image())[1].units
     return unit.program
 
 

@@ -109,4 +109,7 @@ def _is_pytree_node(kind: type) -> bool:
 
 
 def _is_subclass(kind: type, base: abc.ABCMeta) -> bool:
-    return abc.ABCMeta.__subclasscheck__(base, kind)
+    try:
+        return abc.ABCMeta.__subclasscheck__(base, kind)
+    except TypeError:  # a Protocol with data members answers only isinstance, until that has cached a no
+        return False

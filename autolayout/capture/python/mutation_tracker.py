@@ -173,8 +173,11 @@ class MutationTracker:
         changed = self._histories.keys() - {id(original_of(module)) for module in model.modules()}
         return any(map(self._histories.get, changed)) or any(entry.info.problem for entry in self._entries.values())
 
-    def changes_in(self, walk: Walk, names: set[str], entered: int, left: int) -> list[Change]:
-        """Return each change that concerns the call between two times, whose state ``walk`` describes as it is now."""
+    def changes_in(self, walk: Walk, names: set[str], entered: int, left: int, undone: bool = False) -> list[Change]:
+        """Return each change that concerns the call between two times, whose state ``walk`` describes as it is now.
+
+        With ``undone``, those that the call itself undoes count too.
+        """
         changes = []
         for key in self._histories.keys() & walk.indices.keys():
             index = walk.indices[key]
@@ -183,6 +186,7 @@ class MutationTracker:
                 if history.needs_name and not (step in edges or step[1:] in names or info.whole):
                     continue
                 values = [history.at(time) for time in (entered, left, float("inf"))]
+                values += [value for time, value in history.later if undone and entered < time <= left]
                 if not all(_same(value, history.first) for value in values):
                     changes.append(Change(index, step, not _same(values[0], values[1])))
         return sorted(changes, key=_how_telling)

@@ -6,12 +6,13 @@ from types import CodeType, SimpleNamespace
 from typing import Any
 
 from autolayout.capture.frames import Frame, GraphBreak, source_of
+from autolayout.capture.interruptions.places import is_noticed
 from autolayout.capture.program import SourceLine
 from autolayout.capture.python.mutation_tracker import Change, MutationTracker
 from autolayout.core.modules import Replacement, is_installed
 from autolayout.guards.object_info import class_name
 from autolayout.guards.snapshot import Walk, path_of
-from autolayout.guards.sources import ATTRIBUTE, CODE, COMPARES_OBJECTS, MAKES_TEXT, Read, Reads
+from autolayout.guards.sources import ATTRIBUTE, CODE, COMPARES_OBJECTS, MAKES_TEXT, Read, Reads, is_rewritten
 from autolayout.guards.state_guard import AssumedState, walk_from
 
 
@@ -47,7 +48,8 @@ def _may_be_set_up(walk: Walk, change: Change) -> bool:
 
 
 def _check_objects(frame: Frame, walk: Walk, reads: Reads, mutations: MutationTracker, is_first: bool) -> None:
-    for change in mutations.changes_in(walk, reads.names, frame.entered, frame.left):
+    # A graph leaves out a change that is undone later, but an interruption in between could have seen it.
+    for change in mutations.changes_in(walk, reads.names, frame.entered, frame.left, bool(frame.interruptions)):
         if is_first and _may_be_set_up(walk, change):
             continue
         steps = [*walk.steps_to(change.index), change.step]
@@ -109,12 +111,15 @@ def assumed_state(frame: Frame, mutations: MutationTracker, is_first: bool = Fal
         reads.add(read)
     entry: Any = vars(frame.module).get(frame.method)
     own = entry.own_forward if isinstance(entry, Replacement) else entry
-    hidden = frame.method if own is None else ""
+    hidden = frame.method if own is None or is_rewritten(own) else ""
     outside = {name: value for value, name in frame.outside.items()}
-    walk, _ = walk_from(frame.module, reads, outside, hidden)
+    walk, places = walk_from(frame.module, reads, outside, hidden)
     while more := _namespaces_read_whole(walk, reads) - reads.whole:
         reads.whole |= more
-        walk, _ = walk_from(frame.module, reads, outside, hidden)
+        walk, places = walk_from(frame.module, reads, outside, hidden)
     _check_objects(frame, walk, reads, mutations, is_first)
     _check_code(frame, walk)
+    if is_noticed(frame.interruptions, places):
+        reason = "has a hook or a store that may change something that it reads"
+        raise Unguardable(GraphBreak(reason, suggestion="Store under a name that forward does not read."), reason)
     return AssumedState(reads, walk.nodes, outside, hidden, _users_names(frame))

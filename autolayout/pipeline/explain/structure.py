@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from autolayout.capture.interruptions.nodes import Interruption
 from autolayout.capture.program import info, tensor_meta
 from autolayout.layers.partition import Layer, Partition
 from autolayout.layers.rules import kind
@@ -80,15 +81,19 @@ def conversion_json(planned: PlannedProgram, space: SearchSpace, conversion: Con
 
 
 def _barriers(partition: Partition, decisions: Decisions) -> list[dict[str, Any]]:
-    """Return the barriers that touch a region."""
+    """Return the barriers that touch a region, and every interruption."""
     found = []
     inside = {name for name, decision in decisions.items() if decision.choice.layout == CHANNELS_LAST}
-    for layer in partition.shown:
+    shown = set(partition.shown)
+    for layer in partition.layers:
         before = [partition.producer[value] for value in layer.inputs if value in partition.producer]
         borders = any(other.name in inside for other in (*before, *partition.consumers.get(layer.output, ())))
         images = any(value in partition.analysis.images for value in (*layer.inputs, layer.output))
-        if layer.barrier and layer.name not in inside and borders and images:
-            found.append({**blame(layer), "reason": layer.barrier.reason, "suggestion": layer.barrier.suggestion})
+        barrier = layer.barrier if layer in shown and layer.name not in inside and borders and images else None
+        if isinstance(layer.output.target, Interruption):
+            barrier = partition.analysis.barriers[layer.output]
+        if barrier is not None:
+            found.append({**blame(layer), "reason": barrier.reason, "suggestion": barrier.suggestion})
     return found
 
 
