@@ -48,7 +48,7 @@ def holds_its_values(tensor: torch.Tensor) -> bool:
         return False
     end = (tensor.storage_offset() + _span_length(tensor)) * tensor.element_size()
     try:
-        return not tensor.numel() or (end <= tensor.untyped_storage().nbytes() and private.address(tensor) != 0)
+        return not tensor.numel() or bool(end <= tensor.untyped_storage().nbytes() and private.address(tensor))
     except RuntimeError:  # a wrapper from torch.func has no storage
         return False
 

@@ -220,14 +220,15 @@ def test_lent_weights_are_shared_until_written_and_come_back_as_they_were():
     assert torch.equal(reader[0].weight, -weight) and torch.equal(writer[0].weight, weight)
 
 
-def test_a_copy_does_not_follow_the_original_and_a_later_one_is_up_to_date():
+def test_copies_share_the_weights_as_they_were_at_the_first():
     model = wide()
     view = model[0].weight.detach().numpy()
     with lending():
         twins = [isolated(model) for _ in range(2)]
         assert not is_lazy_clone(model[0].weight) and all(is_lazy_clone(twin[0].weight) for twin in twins)
         view[:] = 0
-        assert twins[0][0].weight.any() and not isolated(model)[0].weight.any()
+        assert twins[0][0].weight.any() and torch.equal(isolated(model)[0].weight, twins[0][0].weight)
+    assert not isolated(model)[0].weight.any()
 
 
 def test_a_loan_hides_no_write_from_a_cache_and_survives_its_end():
