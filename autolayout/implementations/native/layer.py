@@ -40,6 +40,7 @@ class NativeLayer:
         plan: See ``RegionStep.plan``. Its operands are the site's inputs.
         prepacked: Where its weights come from, if it has any.
         ignores_layout: Whether torch's own operators for it are as good in channels_last, should they have to run.
+        uncached: Computes it from the inputs while it has no prepacked weight, better than torch's operators would.
     """
 
     def __init__(
@@ -48,10 +49,12 @@ class NativeLayer:
         plan: Callable[..., Any],
         prepacked: PrepackedWeight | None = None,
         ignores_layout: bool = False,
+        uncached: Callable[..., Any] | None = None,
     ) -> None:
         self.plan, self.prepacked = plan, prepacked
+        uncached = uncached or (site.uncached if ignores_layout else site.through_torch)
         # Not a method: a Region that held this object would make a cycle, and delay freeing the weights.
-        self.through_torch = functools.partial(_through_torch, site, prepacked if ignores_layout else None)
+        self.through_torch = functools.partial(_through_torch, site, prepacked, uncached)
         self._inputs, self._section = len(site.inputs), site.cache_section
 
     def step(self, operands: tuple[int, ...]) -> RegionStep:
@@ -66,9 +69,11 @@ class NativeLayer:
         return self._alone(*inputs)[0]
 
 
-def _through_torch(site: Site, prepacked: PrepackedWeight | None, *inputs: Any) -> torch.Tensor:
+def _through_torch(
+    site: Site, prepacked: PrepackedWeight | None, uncached: Callable[..., Any], *inputs: Any
+) -> torch.Tensor:
     if prepacked is not None and prepacked.value is None:
-        return site.uncached(*inputs)
+        return uncached(*inputs)
     return site.through_torch(*inputs)
 
 

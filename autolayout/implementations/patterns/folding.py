@@ -18,7 +18,7 @@ Folded = tuple[torch.Tensor, torch.Tensor]  # a weight and a bias
 _ALIGNED_CHANNELS = 8  # with a multiple of these, a layer's slice of a joint tensor starts on a 16-byte boundary
 
 
-def _scale_and_shift(fused: FusedConv, output: TensorMeta, values: Iterator[Any]) -> tuple[Any, torch.Tensor]:
+def scale_and_shift(fused: FusedConv, output: TensorMeta, values: Iterator[Any]) -> tuple[Any, torch.Tensor]:
     """Return what multiplies each channel of the convolution, or None for 1, and what is then added to it.
 
     Numbers stay numbers, because copying one to a GPU waits for the device.
@@ -101,7 +101,7 @@ def fold(fused: FusedConv, output: TensorMeta, values: Iterator[Any]) -> Folded:
         values: The present values of ``fused.constants``.
     """
     weight = next(values)
-    scale, shift = _scale_and_shift(fused, output, values)
+    scale, shift = scale_and_shift(fused, output, values)
     return _folded_weight(fused, weight, scale, output.dtype, nhwc=False), _as_bias(fused, shift, output.dtype)
 
 
@@ -142,7 +142,7 @@ class FoldBatch:
         fused, output, _ = self._members[indices[0]]
         if len(indices) == 1:
             weight, *rest = values[indices[0]]
-            scale, shift = _scale_and_shift(fused, output, iter(rest))
+            scale, shift = scale_and_shift(fused, output, iter(rest))
             weight = _folded_weight(fused, weight, scale, output.dtype, nhwc=True)
             return {indices[0]: (weight, _as_bias(fused, shift, output.dtype))}
 
@@ -158,7 +158,7 @@ class FoldBatch:
         rows = iter(torch.cat(vectors).view(-1, total).unbind() if vectors else ())
         joint = [next(rows) if isinstance(column[0], torch.Tensor) else column[0] for column in columns]
         wide = dataclasses.replace(output, shape=(1, total))
-        scale, shift = _scale_and_shift(fused, wide, iter(joint))
+        scale, shift = scale_and_shift(fused, wide, iter(joint))
         biases = shift.to(output.dtype).contiguous().split(list(channels.values()))
 
         weights: list[torch.Tensor] = []

@@ -154,7 +154,8 @@ def rebound(mine, theirs):
 def test_a_teacher_runs_natively_without_planning_again_and_is_packed_once_it_rests(update, monkeypatch):
     def build():
         layers = conv(8, 32, 7), norm(32), nn.ReLU(), conv(32, 32), norm(32), conv(32, 32, stride=2), norm(32)
-        return nn.Sequential(*layers, nn.ReLU(), norm(32), conv(32, 8, 1)).eval()
+        upward = nn.ConvTranspose2d(32, 24, 4, 2, 1), norm(24), nn.SiLU()
+        return nn.Sequential(*layers, nn.ReLU(), norm(32), *upward, conv(24, 8, 1)).eval()
 
     def step():
         for mine, theirs in zip(model.parameters(), student.parameters(), strict=True):

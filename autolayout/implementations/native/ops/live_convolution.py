@@ -8,6 +8,7 @@ import math
 import numpy as np
 import torch
 
+from autolayout import private
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.ops.convolution import CHUNK, parts_for, taps_inside
 from autolayout.implementations.native.ops.weights import suits_depthwise
@@ -51,7 +52,7 @@ def is_faster_live(geometry: Geometry, inputs: int, outputs: int, uses: int) -> 
 
 
 class LiveWeights:
-    """A convolution's own weight, bias and BatchNorm, which it keeps alive. Make one with ``live_weights``.
+    """A convolution's own weight, bias and BatchNorm, which it keeps alive. ``live_weights`` checks them first.
 
     Attributes:
         inputs: Its input channels, over all groups.
@@ -66,7 +67,8 @@ class LiveWeights:
         self.outputs, self.inputs = weight.shape[0], weight.shape[1] * geometry.groups
         self.taps_innermost = weight.is_contiguous()
         self.serial = self.outputs, self.inputs, self.taps_innermost
-        self.record = bytes(abi.LiveWeights(*map(tensors.address, self._tensors), eps))
+        addresses = [None if tensor is None else private.address(tensor) for tensor in self._tensors]
+        self.record = bytes(abi.LiveWeights(*addresses, eps))
 
 
 def live_weights(

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from autolayout.implementations.native import abi, layer, library
+from autolayout.core.layout import to_channels_last
+from autolayout.implementations.native import abi, layer, library, tensors
 from autolayout.implementations.native.ops import moves
 from autolayout.implementations.native.ops.convolution import convolve
 from autolayout.implementations.native.ops.live_convolution import (
@@ -22,9 +24,10 @@ from autolayout.implementations.native.ops.live_convolution import (
 from autolayout.implementations.native.ops.weights import ConvolutionWeights, suits_depthwise
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.values import PlannedTensor
+from autolayout.implementations.native.training import repacked
 from autolayout.implementations.patterns import conv as conv_patterns
-from autolayout.implementations.patterns.folding import fold
-from autolayout.implementations.patterns.fused import has_finite_norm
+from autolayout.implementations.patterns.folding import fold, scale_and_shift
+from autolayout.implementations.patterns.fused import has_finite_norm, result_shape
 from autolayout.implementations.patterns.geometry import pointwise
 from autolayout.implementations.portable.upsampling import UPSAMPLED
 from autolayout.layers.implementation import GraphView, Match, Pattern
@@ -64,6 +67,31 @@ def _check_convolution(site: Site) -> str | None:
     return layer.check(site)
 
 
+def _repacking(site: Site) -> Callable[..., torch.Tensor]:
+    """Return a kernel that packs a transposed convolution's weight anew in each call, as training does."""
+    fused, convolution = site.detail, repacked.Convolution(site.detail.geometry)
+    readers = list(map(site.reader, fused.constants))
+    per_channel = (-1, *(1,) * fused.geometry.rank)
+
+    def run(*inputs: torch.Tensor) -> torch.Tensor:
+        x, residual = inputs[0], None if fused.residual is None else inputs[-1]
+        weight, *rest = [read() for read in readers]
+        shape = result_shape(fused.geometry, site.input.shape[1], site.output.shape[1], x.shape)
+        fits = shape is not None and (residual is None or residual.shape == shape)
+        if not (fits and all(map(tensors.is_plain, (weight, *inputs)))):
+            return site.uncached(*inputs)
+        result = convolution(x, weight)
+        scale, shift = scale_and_shift(fused, site.output, iter(rest))
+        if scale is not None:
+            result.mul_(scale.view(per_channel))
+        result.add_(shift.view(per_channel))
+        if not has_finite_norm(result):  # the padding may have moved a NaN in the weights
+            return site.uncached(*inputs)
+        return to_channels_last(fused.epilogue.apply(result, residual))
+
+    return run
+
+
 def _build_convolution(site: Site) -> layer.NativeLayer:
     fused, activation, output = site.detail, abi.activation(site.detail.epilogue), site.output
     has_residual, head = fused.residual is not None, site.nodes[0]
@@ -89,7 +117,9 @@ def _build_convolution(site: Site) -> layer.NativeLayer:
     live = functools.partial(live_weights, fused.geometry) if has_only_a_norm else None
     channels, uses = output.shape[1], output.shape[0] * math.prod(output.shape[2:])
     prefers_live = is_faster_live(fused.geometry, site.input.shape[1], channels, uses)
-    return layer.NativeLayer(site, plan, site.derived(derive, fused.constants, live, prefers_live), ignores_layout=True)
+    prepacked = site.derived(derive, fused.constants, live, prefers_live)
+    repacks = fused.geometry.transposed and fused.geometry.groups == 1
+    return layer.NativeLayer(site, plan, prepacked, ignores_layout=True, uncached=_repacking(site) if repacks else None)
 
 
 def _find_linear(graph: GraphView, node: fx.Node) -> Match | None:
