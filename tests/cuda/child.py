@@ -53,6 +53,8 @@ def scenario(test=None, **environment):
 
 def _start(environment):
     os.environ.update(environment)
+    # Beside another thread the model draws from private generators, and the stand-in has none for its GPU.
+    importlib.import_module("tqdm").tqdm.monitor_interval = 0
     importlib.import_module("torch._dynamo")  # its import looks at the GPUs, and must not meet the stand-in
     importlib.import_module("tests.cuda.standin").install()
     return os.getpid()
