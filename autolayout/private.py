@@ -224,6 +224,43 @@ def without_saved_tensor_hooks() -> Iterator[None]:
         yield
 
 
+_lift_exclusion = _find("_C._SetExcludeDispatchKeyGuard")
+_AUTOGRAD_KEYS = [
+    _find(f"_C.DispatchKey.{name}") for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
+]
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Let autograd record inside the kernel of a custom operator, where the dispatcher has switched it off."""
+    with contextlib.ExitStack() as stack:
+        for key in _AUTOGRAD_KEYS:
+            stack.enter_context(_lift_exclusion(key, False))
+        yield
+
+
+@contextlib.contextmanager
+def without_tensor_hooks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Take away what ``register_hook`` has added to some tensors, for the length of the block."""
+    with contextlib.ExitStack() as stack:
+        for hooks in filter(None, [tensor._backward_hooks for tensor in tensors]):
+            stack.callback(hooks.update, dict(hooks))
+            hooks.clear()
+        yield
+
+
+fake_mode = _find("_subclasses.FakeTensorMode")  # tensors that are made under it have no data
+
+
+def present_value(number: Any) -> Any:
+    """Return a symbolic number's value in the call that is being compiled, without a guard, and all else as it is."""
+    if not isinstance(number, (torch.SymInt, torch.SymFloat)):
+        return number
+    if number.node.hint is None:
+        raise RuntimeError("a size depends on a tensor's values")
+    return number.node.hint
+
+
 def pack_hook() -> Callable[..., Any] | None:
     """Return the hook that autograd would now pass a saved tensor to, if there is one."""
     hooks = _top_hooks(False)

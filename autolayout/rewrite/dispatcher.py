@@ -139,6 +139,12 @@ class Dispatcher:
             )
         return outcome
 
+    def candidates(self, method: MethodStandIn, args: tuple, kwargs: dict) -> list[tuple[Guards, list[Any]]]:
+        """Return the graphs that were traced for such arguments, each with its leaves. Raises Unsupported."""
+        self._prepare(method)
+        call = _Call(self._signature, self._ignored, args, kwargs)
+        return [(guards, leaves) for guards, _, leaves in self._candidates(call, torch.is_grad_enabled())]
+
     def _first_result(
         self, args: tuple, kwargs: dict, model_call: ModelCall | None, notes: list[Any] | None, is_hooked: bool
     ) -> Any:

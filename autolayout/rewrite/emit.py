@@ -184,7 +184,9 @@ def _add_refresh(graph: fx.Graph, section: Section) -> fx.Node:
     return node
 
 
-def emit(partition: Partition, choices: Choices, root: nn.Module, cache_weights: CacheMode = True) -> Emitted:
+def emit(
+    partition: Partition, choices: Choices, root: nn.Module, cache_weights: CacheMode = True, joins: bool = True
+) -> Emitted:
     """Return the graph for a plan.
 
     Args:
@@ -192,6 +194,7 @@ def emit(partition: Partition, choices: Choices, root: nn.Module, cache_weights:
         choices: A legal plan. Layers that it leaves out stay as written.
         root: The module that the Program belongs to, from which the graph reads its weights.
         cache_weights: True, False or ``"frozen"``.
+        joins: Whether neighbouring kernels become one call, where their implementations offer that.
     """
     emitter = _Emitter(partition, root, WeightCache(root, cache_weights))
     graph = emitter.graph
@@ -210,5 +213,6 @@ def emit(partition: Partition, choices: Choices, root: nn.Module, cache_weights:
     for refresh, section in zip(refreshes, emitter.cache.sections, strict=True):
         if not section.weights:
             graph.erase_node(refresh)
-    fusion.join_all(graph, partition)
+    if joins:
+        fusion.join_all(graph, partition)
     return Emitted(graph, emitter.cache, emitter.conversions)

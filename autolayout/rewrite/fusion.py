@@ -40,9 +40,9 @@ def join_all(graph: fx.Graph, partition: Partition) -> None:
         own = node.meta.get("join")
         if own is not None and join in (None, own):
             members[node], join = None, own
-        elif own is None and _may_follow(node, members, partition):
+        elif own is None and may_follow(node, members, partition):
             members[node] = None
-        elif own is not None or not _may_run_first(node, members, partition):
+        elif own is not None or not may_run_first(node, members, partition):
             _replace(graph, list(members), join, partition)
             members, join = {node: None} if own else {}, own
 
@@ -51,7 +51,7 @@ def _is_harmless(layer: Layer) -> bool:
     return not any(info(node).writes or info(node).effect or info(node).opaque for node in layer.nodes)
 
 
-def _may_follow(node: fx.Node, members: dict[fx.Node, None], partition: Partition) -> bool:
+def may_follow(node: fx.Node, members: dict[fx.Node, None], partition: Partition) -> bool:
     """Return whether a node that is no kernel may lie inside a stretch."""
     if kind(node) == "to_channels_last":
         return True
@@ -70,7 +70,7 @@ def _may_follow(node: fx.Node, members: dict[fx.Node, None], partition: Partitio
     )
 
 
-def _may_run_first(node: fx.Node, members: dict[fx.Node, None], partition: Partition) -> bool:
+def may_run_first(node: fx.Node, members: dict[fx.Node, None], partition: Partition) -> bool:
     """Return whether a node in the midst of a stretch can stay outside it, and run before it."""
     if any(value in members for value in node.all_input_nodes):
         return False

@@ -40,6 +40,11 @@ class Guards:
         self._interruptions = InterruptionGuard(self.program, runner.module)
         self._templates: dict[tuple, Any] = {}
 
+    @property
+    def depends_on_addresses(self) -> bool:
+        """Whether the graph is wrong for some arguments that share memory."""
+        return bool(self._sharing)
+
     def fits(self, structure: tuple) -> bool:
         """Return whether a call's structure is the sample's, apart from memory layouts."""
         return structure == self.structure or without_layouts(structure) == without_layouts(self.structure)

@@ -95,7 +95,12 @@ class MethodStandIn(Replacement):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _unoptimized_threads and threading.get_ident() in _unoptimized_threads:
             return self.run_own_code(*args, **kwargs)
-        # Compilers and exporters choose their own kernels, and must not see private operators.
+        if torch.compiler.is_dynamo_compiling():
+            from autolayout.rewrite.compiled.dynamo import planned_call
+
+            if found := planned_call(self, args, kwargs):
+                return found[0](self.original, *found[1:])
+        # Exporters choose their own kernels, and must not see private operators.
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return self.run_own_code(*args, **kwargs)
         call, plans = current_call.get(), self.plans

@@ -37,6 +37,9 @@ class SharingCheck:
             if (suspects := attributes if inputs[index] in written else written_attributes)
         }
 
+    def __bool__(self) -> bool:
+        return bool(self._arguments or self._attributes)
+
     def overlapping(self, leaves: list[Any]) -> str | None:
         """Return, in words, the first such pair that overlaps, or None."""
         for first, second in self._arguments:

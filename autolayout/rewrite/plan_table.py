@@ -122,6 +122,11 @@ class PlanTable:
         for runner in self.runners():
             runner.drop_weights()
 
+    def prepare_submodules(self) -> None:
+        """Let submodules run their graphs, now that the model's own code is about to call them."""
+        if self._tree is None or not self._tree.holds():
+            self._install_stand_ins()
+
     def _install_stand_ins(self) -> None:
         """Stand in for ``forward`` in each submodule that has graphs, and in each convolution that no plan knows of.
 
@@ -162,8 +167,8 @@ class PlanTable:
         call, outer = ModelCall(self), current_call.get()
         if self.planner is not None and outer is None:
             self.planner.wait_if_asked()
-        if self._calls_submodules and (self._tree is None or not self._tree.holds()):
-            self._install_stand_ins()
+        if self._calls_submodules:
+            self.prepare_submodules()
         token = current_call.set(call)
         try:
             outcome = self._run_graph(method, args, kwargs, outer, call)
@@ -171,8 +176,8 @@ class PlanTable:
                 return outcome
             if outcome.planned:
                 return listeners.run_outside_graph(outcome.reason, method.run_own_code, args, kwargs)
-            if (self.plans or method.name != "forward") and (self._tree is None or not self._tree.holds()):
-                self._install_stand_ins()
+            if self.plans or method.name != "forward":
+                self.prepare_submodules()
             if self.planner is not None and self.planner.is_planning and outcome.plannable:
                 return self.planner.run(self, method, outcome, args, kwargs)
             if outcome is not NO_PLAN:

@@ -107,10 +107,12 @@ def _is_repeatable(program: Program) -> bool:
     )
 
 
-class _Observer(fx.Interpreter):
+class Observer(fx.Interpreter):
+    """Runs a Program's own operations, and notes the layout of each result."""
+
     def __init__(self, program: Program, module: nn.Module, on_copies: bool) -> None:
         super().__init__(module, graph=program.graph)
-        self.extra_traceback = False
+        self.extra_traceback, self._program = False, program
         self.seen: dict[str, NodeInfo] = {}
         groups = analyse(program.graph).group if on_copies else {}
         self.copied = {node for node, group in groups.items() if group.writes and not node.all_input_nodes}
@@ -135,6 +137,11 @@ class _Observer(fx.Interpreter):
             return map_values(result, lambda item: clone_tensor(item) if isinstance(item, torch.Tensor) else item)
         return result
 
+    def program(self) -> Program:
+        """Return the Program with the TensorMetas of the run."""
+        rows = tuple(dataclasses.replace(row, info=self.seen.get(row.name, row.info)) for row in self._program.rows)
+        return dataclasses.replace(self._program, rows=rows)
+
 
 def _seen_again(old: Any, result: Any) -> Any:
     if isinstance(old, TensorMeta):
@@ -153,7 +160,5 @@ def _run_as_written(program: Program, module: nn.Module, leaves: Any, on_copies:
         leaves: The call's tensors and numbers.
         on_copies: Copy each input and buffer that the graph writes to.
     """
-    observer = _Observer(program, module, on_copies)
-    result = observer.run(*leaves)
-    rows = tuple(dataclasses.replace(row, info=observer.seen.get(row.name, row.info)) for row in program.rows)
-    return result, dataclasses.replace(program, rows=rows)
+    observer = Observer(program, module, on_copies)
+    return observer.run(*leaves), observer.program()

@@ -87,6 +87,7 @@ class Runner:
         function: Takes the module and a call's leaves. It exists once the graph has been emitted.
         edited: Whether ``function`` runs a graph that the user has edited.
         last_used: Higher for a runner that ran more recently.
+        lowered: Its forms for ``torch.compile``, one for each set of memory layouts.
     """
 
     def __init__(self, variant: Variant, module: nn.Module) -> None:
@@ -95,6 +96,7 @@ class Runner:
         self.function: Callable[..., Any]
         self.edited = False
         self.last_used = 0
+        self.lowered: list[Any] = []
         # Those of the time it was planned, even if one is unregistered before the graph is first needed.
         self._implementations = [entry for entry in registered() if entry.name in variant.implementations]
         self._verdicts: dict[tuple, str | None] = {}
@@ -119,7 +121,8 @@ class Runner:
         """The graph's derived weights, or None if it has not been emitted."""
         return None if self._emitted is None else self._emitted.cache
 
-    def _emit(self) -> None:
+    def usable_plan(self) -> tuple[Partition, Choices]:
+        """Return the graph's layers, and as much of the plan as can run here and now."""
         variant, module = self.variant, self.module
         caches = bool(variant.cache_weights)
         partition = cut(variant.program, self._implementations, module, variant.untouchable, caches)
@@ -129,7 +132,11 @@ class Runner:
             choice = variant.choices.get(layer.name, AS_WRITTEN)
             if choice != AS_WRITTEN and (usable := _usable(partition, layer, choice, module, probe)) != AS_WRITTEN:
                 wanted[layer.name] = usable
-        emitted = emit(partition, legalize(wanted, partition.values()), module, variant.cache_weights)
+        return partition, legalize(wanted, partition.values())
+
+    def _emit(self) -> None:
+        variant = self.variant
+        emitted = emit(*self.usable_plan(), self.module, variant.cache_weights)
         self.function, self._code = compile_graph(emitted.graph)
         self._early_guards = nodes_to_run_on_meta(variant.program)
         self._revision, self._emitted = self.state_guard.revision, emitted
@@ -165,6 +172,8 @@ class Runner:
         """Free the derived weights. The next call derives them again."""
         if self._emitted is not None:
             self._emitted.cache.clear()
+        for lowered in self.lowered:
+            lowered.drop_weights()
 
     def nbytes(self) -> int:
         """Return the size of the derived weights."""

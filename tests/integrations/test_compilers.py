@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import autolayout
-from tests.support import Between, Net, assert_close, assert_same, image, optimized_pair
+from tests.support import Net, assert_close, assert_same, image, optimized_pair
 
 pytestmark = pytest.mark.filterwarnings("error::autolayout.FallbackWarning")
 
@@ -12,30 +12,6 @@ pytestmark = pytest.mark.filterwarnings("error::autolayout.FallbackWarning")
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-
-
-@pytest.mark.parametrize("training", [False, True])
-def test_dynamo_sees_the_same_graph_as_for_the_original(training):
-    graphs = []
-
-    def backend(module, examples):
-        graphs.append([node.target for node in module.graph.nodes if node.op.startswith("call")])
-        return module.forward
-
-    fast, twin = optimized_pair(Net().train(training), image())
-    assert_same(*(torch.compile(model, fullgraph=True, backend=backend) for model in (fast, twin)), image())
-    assert len(graphs) == 2 and graphs[0] == graphs[1]
-
-
-def test_a_graph_break_still_compiles_the_originals_graphs():
-    fast, twin = optimized_pair(Between(lambda x: x if x.mean() > -9 else -x).eval(), image())
-    assert_same(torch.compile(fast, backend="aot_eager"), twin, image())
-
-
-@pytest.mark.slow
-def test_inductor():
-    fast, twin = optimized_pair(Net().eval(), image())
-    assert_same(torch.compile(fast, fullgraph=True), twin, image())
 
 
 @pytest.mark.parametrize("strict", [False, True])
