@@ -22,7 +22,7 @@ from autolayout.layers.code import Named, compile_graph, compile_nodes, copy_nod
 from autolayout.layers.partition import Layer, Partition
 from autolayout.layers.rules import kind
 from autolayout.plan.decide import legalize
-from autolayout.plan.records import CHANNELS_LAST, TORCH
+from autolayout.plan.records import CHANNELS_LAST, TORCH, Choices
 from autolayout.rewrite import fusion
 from autolayout.rewrite.compiled import operators, traceable
 from autolayout.rewrite.emit import emit
@@ -102,17 +102,23 @@ class Lowered:
 
     Args:
         runner: The plan, bound to its module.
+        narrow: Takes the graph's layers and the plan's choices, and returns the choices to use.
+        key: That of the same plan on another copy of the model, in order to share its compiled code.
 
     Attributes:
         program: The graph, with the layouts that the function reproduces.
         function: Takes the module and a call's leaves. It holds no reference to the model.
-        regions: What its operators run. They can be called only as long as this object lives.
+        regions: What its operators run, by their keys.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(
+        self, runner: Runner, narrow: Callable[[Partition, Choices], Choices] | None = None, key: str = ""
+    ) -> None:
         self.program, self._variant, self._root = runner.variant.program, runner.variant, runner.module
         self._state_guard = runner.state_guard
         partition, choices = runner.usable_plan()
+        if narrow is not None:
+            choices = narrow(partition, choices)
         pure = {
             n: c for n, c in choices.items() if c.implementation == TORCH or _is_pure(partition, partition.by_name[n])
         }
@@ -120,8 +126,8 @@ class Lowered:
         emitted = emit(partition, self._choices, self._root, self._variant.cache_weights, joins=False).graph
         # Inductor's disk cache knows an operator by its arguments, so the key covers all that decides a result's shape.
         described = repr((self.program.rows, self.program.conditions.autocast, self._choices))
-        self._key = f"{hashlib.sha256(described.encode()).hexdigest()[:16]}.{next(_serials)}"
-        self.regions: list[operators.Region] = []
+        self.key = key or f"{hashlib.sha256(described.encode()).hexdigest()[:16]}.{next(_serials)}"
+        self.regions: dict[str, operators.Region] = {}
         self._graph = fx.Graph()
         self._copies: dict[fx.Node, fx.Node] = {}  # of the emitted nodes, and of the Program's attributes
         members: dict[fx.Node, None] = {}
@@ -139,7 +145,7 @@ class Lowered:
 
     def drop_weights(self) -> None:
         """Free the prepacked weights. The next call derives them again."""
-        for region in self.regions:
+        for region in self.regions.values():
             region.drop_weights()
 
     def _copy(self, node: fx.Node) -> fx.Node:
@@ -225,7 +231,6 @@ class Lowered:
             build=functools.partial(self._kernels, *parts),
             as_written=self._as_written(*parts),
             inputs=len(inputs),
-            dtypes=(*[self._value_of(v).dtype for v in inputs], *[info(weight).value.dtype for weight in weights]),
             overwritten=self._overwritten(nodes, inputs),
             updated=tuple(updated),
             orders=tuple(map(self._order_of, outputs)),
@@ -234,9 +239,8 @@ class Lowered:
             device_type=self.program.conditions.device_type,
             autocast=self.program.conditions.autocast,
         )
-        key = f"{self._key}.{len(self.regions)}"
-        operators.REGIONS[key] = region
-        self.regions.append(region)
+        key = f"{self.key}.{len(self.regions)}"
+        self.regions[key] = region
         tensors, numbers = [*map(self._copy, inputs), *map(self._copy, weights)], list(map(self._copy, sizes))
         statistics = [self._copy(weights[at]) for at in updated]
         call = self._graph.call_function(operators.call_region, (key, tensors, numbers, statistics))
@@ -352,4 +356,5 @@ def lowered_for(runner: Runner, leaves: Sequence[Any]) -> Lowered:
             twin = Runner(dataclasses.replace(runner.variant, program=program), runner.module)
             twin.state_guard = runner.state_guard
         runner.lowered.append(found := Lowered(twin))
+    operators.REGIONS.update(found.regions)
     return found

@@ -7,8 +7,10 @@ running statistics are results. Each result is new memory, in an order that is f
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
+import json
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,6 +28,8 @@ from autolayout.rewrite.compiled import traceable
 from autolayout.weights.cache import WeightCache
 
 REGIONS: weakref.WeakValueDictionary[str, Region] = weakref.WeakValueDictionary()  # by the key that graphs name
+# Copies of a model can share compiled code, and so keys. Whoever calls such code says here whose regions it is to run.
+own_regions: contextvars.ContextVar[dict[str, Region] | None] = contextvars.ContextVar("regions", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +49,6 @@ class Region:
         build: Makes the kernels, which take the inputs and the sizes.
         as_written: The model's own operations, which take the inputs, the sizes and the weights.
         inputs: How many of the tensors are not weights.
-        dtypes: Of each of the tensors.
         overwritten: The positions of the inputs that it may write to.
         updated: The positions, among the weights, of the running statistics that it writes to.
         orders: The dimension order of each result.
@@ -57,7 +60,6 @@ class Region:
     build: Callable[[], Kernels]
     as_written: Callable[..., Sequence[Tensor]]
     inputs: int
-    dtypes: tuple[torch.dtype, ...]
     overwritten: frozenset[int]
     updated: tuple[int, ...]
     orders: tuple[Order, ...]
@@ -110,6 +112,10 @@ class Region:
                 return kernels.function(*inputs, *sizes), [statistic.clone() for statistic in own]
 
 
+def _region(key: str) -> Region:
+    return (own_regions.get() or REGIONS)[key]
+
+
 def _is_same_memory(first: Tensor, second: Tensor) -> bool:
     return private.address(first) == private.address(second) and first.stride() == second.stride()
 
@@ -139,7 +145,7 @@ def _as_promised(results: Iterable[Tensor], orders: Iterable[Order], others: Ite
 
 
 def _run(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    region = REGIONS[key]
+    region = _region(key)
     inputs, weights = tensors[: region.inputs], tensors[region.inputs :]
     with torch.no_grad():
         results, statistics = region.run(region.kernels_for(weights), inputs, sizes, weights)
@@ -148,7 +154,7 @@ def _run(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
 
 def _run_fake(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     """Return empty results. Running the model's own operations also leaves the region's guards with Dynamo."""
-    region = REGIONS[key]
+    region = _region(key)
     with torch.no_grad():
         results, statistics = region.run(None, tensors[: region.inputs], sizes, tensors[region.inputs :])
     pairs = zip(results, region.orders, strict=True)
@@ -184,7 +190,7 @@ def _forward(key: str, tensors: list[Tensor], sizes: list[int], wanted: list[boo
 
     The tape holds only copies of the inputs and results, because the compiler reuses their memory.
     """
-    region = REGIONS[key]
+    region = _region(key)
     count, kernels = region.inputs, region.kernels_for(tensors[region.inputs :])
     if kernels is not None and any(map(operator.gt, wanted[count:], [w.requires_grad for w in kernels.weights])):
         kernels = None
@@ -206,17 +212,16 @@ def _forward_fake(key: str, tensors: list[Tensor], sizes: list[int], wanted: lis
     return [*_run_fake(key, tensors, sizes), tensors[0].new_empty(1)]
 
 
-def _templates(key: str, positions: list[int], ranks: list[int], sizes: list[int]) -> Iterator[tuple]:
-    """Yield the shape, order and dtype of each gradient. A negative rank stands for channels_last."""
-    rest, dtypes = iter(sizes), REGIONS[key].dtypes
-    for position, rank in zip(positions, ranks, strict=True):
-        order = traceable.channels_last(-rank) if rank < 0 else tuple(range(rank))
-        yield [next(rest) for _ in order], order, dtypes[position]
+def _templates(kinds: str, sizes: list[int]) -> Iterator[tuple]:
+    """Yield the shape, order and dtype of each gradient. ``kinds`` is a JSON list of orders and names of dtypes."""
+    rest = iter(sizes)
+    for order, dtype in json.loads(kinds):
+        yield [next(rest) for _ in order], tuple(order), getattr(torch, dtype)
 
 
-def _backward(key: str, token: Tensor, grads: list[Any], *wanted: list[int]) -> list[Tensor]:
+def _backward(token: Tensor, grads: list[Any], positions: list[int], kinds: str, sizes: list[int]) -> list[Tensor]:
     tape = vars(token.untyped_storage())["tape"]
-    leaves = [tape.leaves[position] for position in wanted[0]]
+    leaves = [tape.leaves[position] for position in positions]
     pairs = [(edge, grad) for edge, grad in zip(tape.edges, grads, strict=True) if edge and grad is not None]
     found: Sequence[Any] = [None] * len(leaves)
     if pairs:
@@ -226,20 +231,20 @@ def _backward(key: str, token: Tensor, grads: list[Any], *wanted: list[int]) -> 
             found = torch.autograd.grad(edges, leaves, given, retain_graph=True, allow_unused=True)
     found = [torch.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(leaves, found, strict=True)]
     with torch.no_grad():
-        orders = [order for _, order, _ in _templates(key, *wanted)]
+        orders = [order for _, order, _ in _templates(kinds, sizes)]
         return _as_promised(found, orders, [grad for _, grad in pairs])
 
 
-def _backward_fake(key: str, token: Tensor, grads: list[Any], *wanted: list[int]) -> list[Tensor]:
+def _backward_fake(token: Tensor, grads: list[Any], positions: list[int], kinds: str, sizes: list[int]) -> list[Tensor]:
     empty = functools.partial(torch.empty_permuted, device=token.device)
-    return [empty(shape, order, dtype=dtype) for shape, order, dtype in _templates(key, *wanted)]
+    return [empty(shape, order, dtype=dtype) for shape, order, dtype in _templates(kinds, sizes)]
 
 
 def _set_up_backward(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
-    ctx.key, tensors, _, ctx.wanted = inputs
-    sources = REGIONS[ctx.key].sources
+    key, tensors, _, ctx.wanted = inputs
+    ctx.sources = sources = _region(key).sources
     ctx.shapes = [tensor.shape for tensor in tensors]
-    ctx.ranks = [x.dim() if traceable.usual_order(x) == tuple(range(x.dim())) else -x.dim() for x in tensors]
+    ctx.kinds = [(traceable.usual_order(x), str(x.dtype).removeprefix("torch.")) for x in tensors]
     constant = [result for result, used in zip(output, sources, strict=False) if not any(ctx.wanted[at] for at in used)]
     ctx.mark_non_differentiable(*constant, *output[len(sources) :])
     ctx.set_materialize_grads(False)
@@ -249,12 +254,12 @@ def _set_up_backward(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
 def _differentiate(ctx: Any, grads: list[Any]) -> tuple:
     if torch.is_grad_enabled():
         raise RuntimeError("under torch.compile, an optimized model does not support create_graph=True")
-    sources = REGIONS[ctx.key].sources
+    sources = ctx.sources
     reached = {at for grad, used in zip(grads, sources, strict=False) if grad is not None for at in used}
     positions = [at for at in sorted(reached) if ctx.wanted[at]]
-    ranks, sizes = [ctx.ranks[at] for at in positions], [size for at in positions for size in ctx.shapes[at]]
+    kinds, sizes = [ctx.kinds[at] for at in positions], [size for at in positions for size in ctx.shapes[at]]
     found = torch.ops.autolayout.region_backward(
-        ctx.key, ctx.saved_tensors[0], grads[: len(sources)], positions, ranks, sizes
+        ctx.saved_tensors[0], grads[: len(sources)], positions, json.dumps(kinds), sizes
     )
     by_position = dict(zip(positions, found, strict=True))
     # torch asks for the structure of the arguments, in which an empty list counts as a list of tensors.
@@ -275,7 +280,7 @@ def _define(schema: str, function: Callable[..., Any], fake: Callable[..., Any])
 _define("region(str key, Tensor[] tensors, SymInt[] sizes) -> Tensor[]", _run, _run_fake)
 _define("region_forward(str key, Tensor[] tensors, SymInt[] sizes, bool[] wanted) -> Tensor[]", _forward, _forward_fake)
 _define(
-    "region_backward(str key, Tensor token, Tensor?[] grads, int[] positions, int[] ranks, SymInt[] sizes) -> Tensor[]",
+    "region_backward(Tensor token, Tensor?[] grads, int[] positions, str kinds, SymInt[] sizes) -> Tensor[]",
     _backward,
     _backward_fake,
 )

@@ -30,7 +30,7 @@ def dense_strides(shape: Sequence[Any], order: Order) -> tuple:
     strides, step = [1] * len(order), 1
     for dim in order[::-1]:
         strides[dim] = step
-        step = step * torch.sym_max(shape[dim], 1)
+        step = step * (shape[dim] if shape[dim] > 1 else 1)
     return tuple(strides)
 
 
@@ -84,9 +84,9 @@ def build_record(kind: Any, items: Any, state: dict[str, Any]) -> Any:
     if issubclass(kind, tuple):
         return kind._make(items) if hasattr(kind, "_make") else kind(items)
     store: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
-    record = store.__new__(kind) if issubclass(kind, dict) else object.__new__(kind)
+    record = dict.__new__(kind) if issubclass(kind, dict) else object.__new__(kind)
     for key, item in items:
         store.__setitem__(record, key, item)
     for name, value in state.items():
-        record.__dict__[name] = value
+        object.__setattr__(record, name, value)
     return record
