@@ -195,6 +195,7 @@ class Branching(nn.Module):
         return self.last(y if y.mean() > -9 else -y)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its Dynamo looks through the stand-in of a submodule")
 def test_submodules_keep_their_plans_around_a_graph_break():
     model = Branching().eval()
     fast, twin = optimized_pair(model, image())
@@ -203,6 +204,17 @@ def test_submodules_keep_their_plans_around_a_graph_break():
     torch.compiler.reset()
     assert_same(compiled := Compiled(model, fullgraph=False), twin, image())
     assert not any(name.startswith("region") for graph in compiled.graphs for name in graph)
+
+
+def test_a_graph_that_runs_hooks_shows_the_models_own_code():
+    model, seen = Between(nn.ReLU()).eval(), []
+    model.first.register_forward_hook(lambda module, args, output: seen.append(output))
+    fast = forced(model, x := image())
+    with torch.no_grad():
+        want = model(x)
+        seen.clear()
+        assert_close(Compiled(fast)(x), want)
+    assert len(seen) == 1
 
 
 Pair = collections.namedtuple("Pair", "a b")

@@ -14,6 +14,7 @@ import torch
 from torch import fx, nn
 
 from autolayout import private
+from autolayout.capture.interruptions.nodes import Interruption
 from autolayout.capture.program import Program, expect, info, map_values, tensor_meta
 from autolayout.core.arguments import build_record
 from autolayout.core.layout import Order, channels_last, to_channels_last, to_layout
@@ -42,7 +43,8 @@ _serials = itertools.count()
 def why_not_traceable(program: Program) -> str | None:
     """Return why a compiler has to be shown the model's own code in place of a graph, or None."""
     for node in program.graph.nodes:
-        if (info(node).opaque or info(node).effect) and node.target is not build_record:
+        is_python = info(node).opaque or info(node).effect or isinstance(node.target, Interruption)
+        if is_python and node.target is not build_record:
             return "its graph calls code that was not traced"
     return None
 
