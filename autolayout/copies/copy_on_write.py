@@ -24,14 +24,14 @@ class _PrivateCopy:
 
     def __init__(self, original: torch.Tensor) -> None:
         self._original, self._copy = original, memory.copy_memory(original)
-        self._is_same = True
+        self._checksum, self._is_same = memory.checksum(self._copy), True
 
     def clone(self) -> torch.Tensor | None:
-        """Return a copy-on-write clone, or None once the copy no longer equals the original.
+        """Return a copy-on-write clone, or None once the copy has been written to.
 
         CUDA's foreach kernels write to a clone without separating it (torch 2.11 to 2.14).
         """
-        self._is_same = self._is_same and memory.checksum(self._copy) == memory.checksum(self._original)
+        self._is_same = self._is_same and memory.checksum(self._copy) == self._checksum
         return private.lazy_clone(self._copy) if self._is_same else None
 
 
