@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +15,9 @@ from autolayout.core.autograd import only_wanted
 Order = tuple[int, ...]  # dimensions, outermost first
 M = TypeVar("M", bound=nn.Module)
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_FEWEST_TO_TRANSPOSE = 1 << 14  # elements. torch copies fewer in the time that a call of the kernel takes.
+Transposer = Callable[[torch.Tensor, torch.Tensor, int, int], bool]
+_transposer: Transposer | None = None
 
 
 @functools.cache
@@ -76,11 +79,34 @@ def _is_freed(tensor: torch.Tensor) -> bool:
         return False
 
 
+def use_transposer(transposer: Transposer) -> None:
+    """Offer each conversion between contiguous and channels_last to a kernel.
+
+    It takes the tensor, the result, and the rows and columns of each image as a matrix. It returns False to decline.
+    """
+    global _transposer
+    _transposer = transposer
+
+
+def _transposed(tensor: torch.Tensor, result: torch.Tensor) -> bool:
+    """Fill a tensor's conversion with the kernel, and return whether that could be done."""
+    shape = tensor.shape
+    if _transposer is None or len(shape) < 3 or tensor.numel() < _FEWEST_TO_TRANSPOSE:
+        return False
+    plain, last = dense_strides(shape, tuple(range(len(shape)))), dense_strides(shape, channels_last(len(shape)))
+    strides, channels, pixels = (tensor.stride(), result.stride()), shape[1], plain[1]
+    if strides == (last, plain):
+        return _transposer(tensor, result, pixels, channels)
+    return strides == (plain, last) and _transposer(tensor, result, channels, pixels)
+
+
 def _copy(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     # copy_ would crash the process (torch 2.14), where the model's own convolution raises.
     if not torch.compiler.is_compiling() and _is_freed(tensor):
         raise RuntimeError("The tensor has a non-zero number of elements, but its data is not allocated")
-    return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
+    result = tensor.new_empty_strided(tensor.shape, strides, dtype=dtype)
+    is_real = not torch.compiler.is_compiling() and type(tensor) is torch.Tensor
+    return result if is_real and _transposed(tensor, result) else result.copy_(tensor)
 
 
 class _Convert(torch.autograd.Function):

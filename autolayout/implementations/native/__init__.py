@@ -8,13 +8,15 @@ The ``training`` package holds the layers that run under autograd. ``abi`` decla
 ``tensors`` checks each tensor first, and ``library`` makes the call.
 """
 
+from autolayout.core import layout
 from autolayout.implementations.native import training
 from autolayout.implementations.native.ops import moves, norms, pointwise, pools, products, weights
 from autolayout.weights import memory
 
 
 def add_entries() -> None:
-    """Register the native implementations, and offer the weight cache the native hash."""
+    """Register the native implementations, and offer the native hash and transposition to their users."""
     memory.use_hash_kernel(weights.hash_kernel)
+    layout.use_transposer(moves.transpose)
     for family in (pointwise, moves, pools, norms, products, training):
         family.add_entries()

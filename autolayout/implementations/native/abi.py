@@ -48,6 +48,7 @@ Pack = _struct(
     "Pack", "pointer packed source", "i64 groups outputs inputs taps group_stride output_stride input_stride",
     "pointer tap_offsets",
 )  # fmt: skip
+Transposition = _struct("Transposition", "pointer source out", "i64 matrices rows columns")
 Hashing = _struct("Hashing", "pointer pieces", "i64 count", "pointer hashes")
 
 # csrc/inference

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from autolayout.implementations.native import tensors
+from autolayout.core import layout
+from autolayout.implementations.native import library, tensors
+from autolayout.implementations.native.ops import moves
 from tests.implementations.native.training.support import needs_library
 from tests.support import assert_close, assert_same, conv, forced, layers_of, optimized_pair
 
@@ -101,3 +103,19 @@ def test_a_tensor_whose_memory_was_freed_raises_as_in_torch(name, training):
         except RuntimeError:
             return
     pytest.fail("it did not raise", pytrace=False)  # printing the tensor would crash
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 64, 20, 20), (3, 17, 19, 27), (1, 271, 272), (2, 515, 5, 5), (1, 16, 9, 11, 13), (2, 3, 64, 64)]
+)
+def test_a_conversion_is_an_exact_copy(shape, monkeypatch):
+    calls, call = [], library.call
+    monkeypatch.setattr(library, "call", lambda name, *args: (calls.append(name), call(name, *args)))
+    monkeypatch.setattr(layout, "_transposer", moves.transpose)
+    x = torch.randn(shape)
+    there = layout.to_channels_last(x)
+    back = layout.to_layout(there, tuple(range(len(shape))))
+    assert torch.equal(there, x)
+    assert torch.equal(back, x)
+    assert (there.stride(1), back.stride()) == (1, x.stride())
+    assert calls == ["al_transpose"] * 2 * (shape[1] > 3)

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import fx
 
+from autolayout import private
 from autolayout.implementations.aten import shuffle
-from autolayout.implementations.native import abi, layer, library
+from autolayout.implementations.native import abi, layer, library, tensors
 from autolayout.implementations.native.planner.builder import Builder, KernelCall, Offsets
 from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, in_3d, new_tensor
 from autolayout.layers.implementation import GraphView, Match, Pattern
@@ -19,6 +21,19 @@ from autolayout.layers.site import Site
 
 _LONGEST_NEAREST = 1 << 21
 _LINEAR = {"linear": 1, "bilinear": 2, "trilinear": 3}  # the spatial axes that each mode is for
+
+
+def transpose(source: torch.Tensor, out: torch.Tensor, rows: int, columns: int) -> bool:
+    """Transpose each matrix of one dense tensor into another, or return False to leave that to torch."""
+    if not (tensors.is_plain(source) and tensors.is_plain(out)) or library.why_unavailable() is not None:
+        return False
+    # Autograd, the profiler and torch's modes would not see the copy.
+    is_watched = (source.requires_grad and torch.is_grad_enabled()) or private.is_profiling() or private.interception()
+    if is_watched or min(rows, columns) < library.lanes():
+        return False
+    sizes = {"matrices": source.numel() // (rows * columns), "rows": rows, "columns": columns}
+    library.call("al_transpose", abi.Transposition(source=tensors.address(source), out=out.data_ptr(), **sizes))
+    return True
 
 
 def _padded(size: int, before: int, after: int, mode: str) -> np.ndarray:
