@@ -42,6 +42,7 @@ def onednn_supports(dtype: torch.dtype) -> bool:
 
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+torch_assert = _find("_assert")
 GLOBAL_HOOKS = tuple(_find(f"nn.modules.module._global{name}") for name in MODULE_HOOKS)
 WEIGHT_TABLES = ("_parameters", "_buffers")
 MODULE_TABLES = (*WEIGHT_TABLES, "_modules")

@@ -88,6 +88,16 @@ class StoresInside(Block):
         return self.last
 
 
+class LogsAVariable(Block):
+    def middle(self, y):
+        low = y.min().item()
+        high = float(y.detach().max())
+        print(f"{low:.2f} to {high:.2f}")
+        is_bad = y.isnan().any()
+        torch._assert(not is_bad, "not a number")
+        return y
+
+
 class Counts(Block):
     def middle(self, y):
         self.calls += 1
@@ -99,7 +109,7 @@ class Counts(Block):
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("block", [Asserts, Raises, Logs, Stores, StoresInside, Counts])
+@pytest.mark.parametrize("block", [Asserts, Raises, Logs, Stores, StoresInside, LogsAVariable, Counts])
 def test_a_statement_runs_in_the_graph_as_it_does_in_the_model(block, training, capsys, caplog):
     model, twin = network(block, training), network(block, training)
     fast = forced(model, image())
@@ -131,6 +141,30 @@ def test_a_failed_check_raises_the_models_own_error_after_what_came_before_it(bl
         assert (caught.traceback[-1].name, str(caught.traceback[-1].path)) == ("middle", __file__)
         assert [each[index].norm.num_batches_tracked.item() for index in (1, 2)] == [1, 0]
     assert_one_graph(fast)
+
+
+@pytest.mark.parametrize("values", [[1.0, 2.0], [torch.inf, -torch.inf], [3e38, 3e38], [0.0, torch.nan]])
+@torch.no_grad()
+def test_a_test_for_finite_values_keeps_its_meaning(values, capsys):
+    class Tests(nn.Module):
+        def forward(self, x):
+            if torch.isnan(x).any():
+                print("nan")
+            if not torch.isnan(x).any():
+                print("no nan")
+            if torch.any(x.isinf()):
+                print("inf")
+            if not x.isfinite().all().item():
+                print("not finite")
+            if x.isfinite().all():
+                print("finite")
+            return x + 1
+
+    fast, capture = captured(Tests().eval(), torch.zeros(2))
+    capsys.readouterr()
+    printed = [(each(torch.tensor(values)), capsys.readouterr().out)[1] for each in (fast, Tests())]
+    assert printed[0] == printed[1]
+    assert (capture.untraced, autolayout.fallbacks(fast)) == ([], {})
 
 
 def test_a_check_of_all_elements_needs_no_conversion_and_is_reported():
@@ -168,6 +202,8 @@ def add_hooks(model):
     model[2].register_forward_pre_hook(functools.partial(collector.collect, "input"))
     model[2].register_forward_hook(collector)
     model[2].b.register_forward_hook(lambda module, args, out: SEEN.extend([args[0], out.view(-1)]))
+    model[3].register_forward_hook(lambda module, args, out: setattr(module, "out", out))
+    model[0].register_forward_hook(lambda module, args, out: TABLE.__setitem__(module, out))
     return model
 
 
@@ -183,7 +219,7 @@ def test_hooks_see_what_they_would_see_in_the_model(training):
         if training:
             (out.square().sum() + SEEN[0].square().sum()).backward()
             SEEN.append(each[0].weight.grad)
-        outcomes.append([out, *SEEN])
+        outcomes.append([out, *SEEN, each[3].out, TABLE[each[0]]])
     assert_close(*outcomes, 1e-3)
     assert [t.stride() for t in outcomes[0][:6]] == [t.stride() for t in outcomes[1][:6]]
     assert_one_graph(fast)

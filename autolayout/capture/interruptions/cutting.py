@@ -160,7 +160,8 @@ class Cutter:
         if _is_a_setting(statement, module, values):
             return False
         footprint = nodes.read_statement(statement, module, values)
-        if isinstance(statement.node, ast.If):  # otherwise the branch is traced, and the statements inside it are asked
+        # Any other branch is traced, and the statements inside it are asked in their turn.
+        if isinstance(statement.node, ast.If) and not isinstance(statement.node.test, ast.Constant):
             test = Footprint()
             variables = dict(zip(statement.variables, map(nodes.values_for, values), strict=True))
             Reader(test, statement.function, variables).evaluate(statement.node.test)

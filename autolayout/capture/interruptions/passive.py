@@ -288,6 +288,10 @@ class Reader:
     def _call_expression(self, node: ast.Call) -> Values:
         functions, args = self.evaluate(node.func), [self.evaluate(argument) for argument in node.args]
         kwargs = {keyword.arg or "**": self.evaluate(keyword.value) for keyword in node.keywords}
+        name = getattr(node.args[1], "value", None) if len(args) == 3 else None
+        if len(functions) == 1 and functions[0] is setattr and type(name) is str:
+            self._assign(ast.Attribute(node.args[0], name), args[2])
+            return [NONE]
         if kwargs.keys() & {"**", "out", "key"}:
             raise NotPassive("passes out=, key= or a dict of keywords")
         if any(isinstance(argument, ast.Starred) for argument in node.args):
@@ -344,7 +348,7 @@ class Reader:
             return [OTHER]
         if name in ("extend", "update"):
             given = [self._iterate(values) for values in given]
-        elif name in ("get", "pop", "setdefault"):
+        elif name in ("get", "pop", "setdefault", "__setitem__"):
             given = given[1:]
         elif name not in tables.CONTAINER_WRITES:
             raise NotPassive(f"calls {type(container).__name__}.{name}")

@@ -11,11 +11,15 @@ import ast
 import copy
 import functools
 import inspect
+import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
+
+import torch
 
 from autolayout.capture.interruptions import tables
 from autolayout.capture.interruptions.source import compile_like, definition, function_like, unverified_definition
@@ -24,6 +28,11 @@ from autolayout.guards.sources import Rewriting
 _SWITCH = "<autolayout switch>"  # the constant that a Rewriting later takes the place of
 _SCOPES = (ast.Lambda, ast.FunctionDef, ast.ClassDef, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _JUMPS = (ast.Return, ast.Break, ast.Continue, ast.NamedExpr, ast.FunctionDef)
+_FINITE_TESTS = {True: [("all", "isfinite")], False: [("any", "isnan"), ("any", "isinf")]}  # by their usual answer
+_WIDE_FLOATS = (torch.float32, torch.float64, torch.bfloat16)  # in which a sum rarely overflows
+_ABOUT_TYPES = tables.METADATA | {"len", "isinstance", "hasattr", "is_scripting", "is_tracing"}
+_LEAVES_THE_GRAPH = {"item", "tolist", "numpy", "any", "all", "float", "bool"}
+_LONGEST_GROUP = 6  # statements
 _NOT_PLAIN_CALLS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -53,7 +62,12 @@ class Statement:
     def run(self) -> Callable[..., None]:
         """The statement as a function of its variables. Errors and log records name the method's file and line."""
         arguments = ast.arguments([], [ast.arg(name) for name in self.variables], None, [], [], None, [])
-        return function_like(self.function, compile_like(self.function.__code__, arguments, [self.node]))
+        run = function_like(self.function, compile_like(self.function.__code__, arguments, [self.node]))
+        tested = _passes_if_finite(self.node)
+        if tested not in self.variables or "torch" in self.variables:
+            return run
+        index = self.variables.index(tested)
+        return lambda *values: None if _is_surely_finite(values[index]) else run(*values)
 
     @functools.cached_property
     def exposed(self) -> set[str]:
@@ -66,6 +80,27 @@ class Statement:
         attributes = {node.attr for node in ast.walk(self.node) if isinstance(node, ast.Attribute)}
         assigns = any(isinstance(node, (ast.Assign, ast.AugAssign)) for node in ast.walk(self.node))
         return assigns or bool(attributes & tables.CONTAINER_WRITES)
+
+
+def _passes_if_finite(node: ast.stmt) -> str | None:
+    """Return the variable that a statement tests for NaN or infinity, if it does nothing when there is neither."""
+    if not (isinstance(node, ast.Assert) or (isinstance(node, ast.If) and not node.orelse)):
+        return None
+    test, passes_if = node.test, isinstance(node, ast.Assert)
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        test, passes_if = test.operand, not passes_if
+    names = set(_names(test)) - {"torch"}
+    for name, (reduction, function) in itertools.product(names, _FINITE_TESTS[passes_if]):
+        masks = f"{name}.{function}()", f"torch.{function}({name})"
+        forms = [form for mask in masks for form in (f"{mask}.{reduction}()", f"torch.{reduction}({mask})")]
+        if ast.unparse(test).removesuffix(".item()") in forms:
+            return name
+    return None
+
+
+def _is_surely_finite(value: Any) -> bool:
+    """Return True if a tensor's sum shows that all of it is finite. That is many times faster than making a mask."""
+    return type(value) is torch.Tensor and value.dtype in _WIDE_FLOATS and math.isfinite(value.detach().sum())
 
 
 def _exposed(node: ast.AST, is_reduced: bool) -> Iterator[str]:
@@ -98,14 +133,13 @@ def _names(node: ast.AST) -> Counter[str]:
     return Counter(inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name))
 
 
+def _called(node: ast.AST) -> str:
+    """Return the name of the function or method that a node calls, if it is a call."""
+    return getattr(node.func, "attr", getattr(node.func, "id", "")) if isinstance(node, ast.Call) else ""
+
+
 def _may_read_values(test: ast.expr) -> bool:
-    return any(
-        isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) not in _ABOUT_TYPES
-        for node in ast.walk(test)
-    )
-
-
-_ABOUT_TYPES = tables.METADATA | {"len", "isinstance", "hasattr", "is_scripting", "is_tracing"}
+    return isinstance(test, ast.Constant) or not _ABOUT_TYPES.issuperset(filter(None, map(_called, ast.walk(test))))
 
 
 def _parsed(text: str, place: ast.AST) -> Any:
@@ -142,12 +176,13 @@ class _Rewriter:
         attributes = [inner for inner in ast.walk(node) if isinstance(inner, ast.Attribute)]
         self.stores = Counter(inner.attr for inner in attributes if not isinstance(inner.ctx, ast.Load))
         self.statements: list[Statement] = []
+        self.grouped: set[int] = set()
 
     def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
         """Return some statements, rewritten. They are changed in the process."""
         result: list[ast.stmt] = []
         stores: list[_ReadBack] = []
-        for node in body:
+        for node in self._grouped(body):
             first = len(self.statements)
             for new in self._statement(node):
                 result.append(functools.reduce(lambda tree, store: store.visit(tree), stores, new))
@@ -157,6 +192,27 @@ class _Rewriter:
                     _ReadBack(found, index, self.owner) for index, found in made if found.is_only_store and found.value
                 ]
         return result
+
+    def _grouped(self, body: list[ast.stmt]) -> Iterator[ast.stmt]:
+        """Yield some statements. One such as ``peak = y.max().item()`` joins those that use it, under ``if True``."""
+        start = 0
+        while start < len(body):
+            node, end = body[start], start + 1
+            calls = {_called(inner) for inner in ast.walk(node)}
+            if (
+                isinstance(node, ast.Assign)
+                and calls & _LEAVES_THE_GRAPH
+                and not any(map(self._is_outside, node.targets))
+            ):
+                for last in range(end, min(start + _LONGEST_GROUP, len(body))):
+                    group = _parsed("if True: pass", node)
+                    group.body = body[start : last + 1]
+                    if id(node) not in self.grouped and self._whole(group) is not None:
+                        self.grouped.update(map(id, group.body))
+                        node, end = group, last + 1
+                        break
+            yield node
+            start = end
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
         if isinstance(node, ast.Assign) and any(map(self._is_outside, node.targets)):

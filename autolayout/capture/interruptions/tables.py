@@ -11,6 +11,7 @@ import time
 import numpy as np
 import torch
 
+from autolayout import private
 from autolayout.guards.sources import names
 
 # Attributes of a tensor, and functions of torch and NumPy. None of them writes to its arguments or draws a number.
@@ -40,7 +41,7 @@ TENSOR_FUNCTIONS = {
 # These only look at their arguments, which may be any objects, and return a number or a text.
 INSPECTORS = {id(getattr(builtins, name)) for name in names("len isinstance str repr id hasattr format bool int float")}
 INSPECTORS |= set(map(id, (math.isnan, math.isinf, math.isfinite, math.sqrt, math.prod, time.time, time.perf_counter)))
-INSPECTORS |= set(map(id, (torch.is_grad_enabled, logging.Logger.isEnabledFor)))
+INSPECTORS |= set(map(id, (torch.is_grad_enabled, private.torch_assert, logging.Logger.isEnabledFor)))
 # These may iterate over their arguments, and return what they find there.
 COLLECTORS = {
     id(getattr(builtins, name))
@@ -48,7 +49,7 @@ COLLECTORS = {
 }
 
 CONTAINERS = (list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict, collections.Counter)
-CONTAINER_WRITES = names("append appendleft extend insert add update setdefault clear pop")
+CONTAINER_WRITES = names("append appendleft extend insert add update setdefault clear pop __setitem__")
 LOG_LEVELS = {
     "debug": logging.DEBUG,
     "info": logging.INFO,
