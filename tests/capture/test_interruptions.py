@@ -391,6 +391,19 @@ def test_code_that_the_rest_depends_on_stays_in_python(block):
 
 
 @torch.no_grad()
+def test_a_stored_tensor_keeps_its_attributes():
+    class Tags(Block):
+        def middle(self, y):
+            self.last = y
+            y.tag = "middle"
+            return y
+
+    fast, _ = captured(network(Tags), image())
+    fast(image())
+    assert fast[1].last.tag == "middle"
+
+
+@torch.no_grad()
 def test_a_hook_that_overwrites_a_store_before_it_is_read_back():
     class ReadsLater(Block):
         def forward(self, x):

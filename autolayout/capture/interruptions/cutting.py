@@ -137,6 +137,8 @@ class Cutter:
         nodes.template_of(tuple(values), self.paths, leaves, _is_leaf)
         for leaf in leaves:
             tracer.argument(leaf, {})
+            if isinstance(leaf, torch.Tensor) and id(leaf) not in tracer.attributes:
+                footprint.tensor_attributes.append(vars(leaf))
         tracer.mutations.reach(*[place.owner for place, _ in footprint.writes if place.key is None])
         tracer.mutations.check()
         tracer.mutations.may_have_changed = True

@@ -44,6 +44,7 @@ class Footprint:
         reads: Each place that it reads, and whether it matters what kind of object is there.
         writes: Each place that it writes, and what it puts there: "empty", "data" or "object".
         kept: The places whose values the graph goes on using after the code has stored them.
+        tensor_attributes: The ``__dict__`` of each tensor that it was given. A graph would set none of those.
         has_output: Whether it prints, warns or logs at an enabled level.
         reads_values: Whether it looks at more of a tensor than its shape and type.
     """
@@ -52,6 +53,7 @@ class Footprint:
     reads: list[tuple[Place, bool]] = field(default_factory=list)
     writes: list[tuple[Place, str]] = field(default_factory=list)
     kept: list[Place] = field(default_factory=list)
+    tensor_attributes: list[dict[str, Any]] = field(default_factory=list)
     has_output: bool = False
     reads_values: bool = False
 

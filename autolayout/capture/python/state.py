@@ -119,6 +119,9 @@ def assumed_state(frame: Frame, mutations: MutationTracker, is_first: bool = Fal
         walk, places = walk_from(frame.module, reads, outside, hidden)
     _check_objects(frame, walk, reads, mutations, is_first)
     _check_code(frame, walk)
+    if any(any(footprint.tensor_attributes) for footprint in frame.interruptions):
+        reason = "gives a hook or a store a tensor with Python attributes"
+        raise Unguardable(GraphBreak(reason), reason)
     if is_noticed(frame.interruptions, places):
         reason = "has a hook or a store that may change something that it reads"
         raise Unguardable(GraphBreak(reason, suggestion="Store under a name that forward does not read."), reason)
