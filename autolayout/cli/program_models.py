@@ -64,6 +64,7 @@ class _KindFigures:
     optimized_calls: int = 0
     optimized_seconds: float = 0.0
     optimized_elements: int = 0
+    optimized_times: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMES_KEPT))
     own_code_times: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMES_KEPT))
     reason: str | None = None
 
@@ -73,10 +74,15 @@ class _KindFigures:
             return None
         return statistics.median_low(self.own_code_times) * self.optimized_elements
 
+    def speedup(self) -> float | None:
+        """Return the ratio of typical calls. The first optimized one is not typical: it packs the weights."""
+        if not self.own_code_times or self.optimized_calls < 2:
+            return None
+        return statistics.median_low(self.own_code_times) / statistics.median_low(self.optimized_times)
+
     def as_json(self) -> dict[str, Any]:
-        own_s = self.own_code_seconds()
         names = ("description", "calls", "optimized_calls", "seconds", "planning_seconds", "reason")
-        return {**{name: getattr(self, name) for name in names}, "speedup": own_s and own_s / self.optimized_seconds}
+        return {**{name: getattr(self, name) for name in names}, "speedup": self.speedup()}
 
 
 @dataclass
@@ -137,6 +143,7 @@ class _TimedTable(PlanTable):
             kind.optimized_calls += 1
             kind.optimized_seconds += seconds
             kind.optimized_elements += elements
+            kind.optimized_times.append(seconds / elements)
         elif self.is_timed and not planning_s:
             kind.own_code_times.append(seconds / elements)
 
@@ -159,7 +166,8 @@ class _TimedTable(PlanTable):
 def _describe(outline: CallOutline, inputs: list) -> str:
     autocast = [f"autocast to {dtype_name(dtype)}" for dtype in outline.autocast if dtype is not None]
     state = ["train mode" if outline.training else "eval mode", "gradients" if outline.grad else "no gradients"]
-    return ", ".join([*[text for value in inputs for text in summarize(value)][:4], *state, *autocast])
+    tensors = [value for value in values_in(inputs) if isinstance(value, torch.Tensor)]
+    return ", ".join([*[text for tensor in tensors[:4] for text in summarize(tensor)], *state, *autocast])
 
 
 def _outermost_model(frame: FrameType) -> nn.Module | None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,14 @@ def walk_from(module: nn.Module, reads: Reads, outside: dict[str, Any], hidden: 
     """Describe what code with these Reads can reach from a module. See AssumedState for the arguments."""
     inspector = Inspector(reads, module, hidden)
     return Walk(inspector, _roots(module, outside)), inspector.fast_check
+
+
+@dataclass(frozen=True)
+class Identities:
+    """Which tensors and modules a module has, and the tensors' strides."""
+
+    entries: list[tuple]
+    objects: list[Any] = field(compare=False)  # keeps the ids in the entries from being reused
 
 
 class _Verdict(NamedTuple):
@@ -96,6 +104,13 @@ class StateGuard:
         if problem is None:
             self._identify(fast_check.tensors, modules, restrided)
         return _Verdict(fast_check, difference)
+
+    def identities_without(self, tensors: Collection[torch.Tensor]) -> Identities:
+        """Return what ``revision`` follows, but as if some tensors had never been replaced."""
+        ignored = {(id(tensor),) for tensor in tensors}
+        count = len(self._identified)
+        entries = [() if entry in ignored else entry for entry in self._identities[:count]]
+        return Identities([*entries, *self._identities[count:]], self._identified)
 
     def _identify(self, tensors: list[torch.Tensor], modules: list[nn.Module], restrided: bool) -> None:
         strided = [tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested]

@@ -5,19 +5,20 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from autolayout.capture.meta_run import nodes_to_run_on_meta, run_on_meta
-from autolayout.capture.program import GuardFailed, Program
+from autolayout.capture.program import GuardFailed, Program, tensor_meta
 from autolayout.core.locks import REBUILDING
 from autolayout.errors import InputError
-from autolayout.guards.state_guard import StateGuard
+from autolayout.guards.state_guard import Identities, StateGuard
 from autolayout.implementations import registered
 from autolayout.layers.candidates import choices_for, cut, refusal
-from autolayout.layers.code import compile_graph
+from autolayout.layers.code import compile_graph, with_ancestors
 from autolayout.layers.partition import Layer, Partition
 from autolayout.plan.decide import legalize
 from autolayout.plan.records import AS_WRITTEN, TORCH, Choice, Choices
@@ -80,6 +81,23 @@ def _usable(partition: Partition, layer: Layer, choice: Choice, module: nn.Modul
     return AS_WRITTEN
 
 
+def _unknown_to_kernels(partition: Partition, choices: Choices, module: nn.Module) -> list[str]:
+    """Return the paths of the tensors that only torch's own operators read, such as a detector's anchors.
+
+    The graph looks these up in each call, so they may be replaced without building it anew.
+    """
+    kernels = [layer for layer in partition.layers if choices.get(layer.name, AS_WRITTEN).implementation != TORCH]
+    read = [value for layer in kernels for node in layer.nodes for value in node.all_input_nodes]
+    constants = with_ancestors(partition.analysis, filter(partition.analysis.is_fixed, read))
+    attributes = partition.program.graph.find_nodes(op="get_attr")
+    values = {node: attrgetter(str(node.target))(module) for node in attributes}
+    held = [values[node] for node in constants if node in values]
+    if not all(isinstance(value, torch.Tensor) for value in held):  # a container may hold any of them
+        return []
+    ids = set(map(id, held))
+    return [str(node.target) for node in attributes if tensor_meta(node) is not None and id(values[node]) not in ids]
+
+
 class Runner:
     """Runs a Variant on one module.
 
@@ -101,6 +119,8 @@ class Runner:
         self._implementations = [entry for entry in registered() if entry.name in variant.implementations]
         self._verdicts: dict[tuple, str | None] = {}
         self._revision = 0
+        self._held: Identities | None = None  # what the kernels may hold on to, at that revision
+        self._replaceable: list[str] = []
         self._emitted: Emitted | None = None
         self._code = ""
         self._early_guards: list[fx.Node] = []
@@ -135,11 +155,16 @@ class Runner:
         return partition, legalize(wanted, partition.values())
 
     def _emit(self) -> None:
-        variant = self.variant
-        emitted = emit(*self.usable_plan(), self.module, variant.cache_weights)
+        variant, module = self.variant, self.module
+        partition, choices = self.usable_plan()
+        emitted = emit(partition, choices, module, variant.cache_weights)
         self.function, self._code = compile_graph(emitted.graph)
         self._early_guards = nodes_to_run_on_meta(variant.program)
-        self._revision, self._emitted = self.state_guard.revision, emitted
+        self._replaceable = _unknown_to_kernels(partition, choices, module)
+        self._revision, self._held, self._emitted = self.state_guard.revision, self._held_now(), emitted
+
+    def _held_now(self) -> Identities:
+        return self.state_guard.identities_without([attrgetter(path)(self.module) for path in self._replaceable])
 
     def _emit_again(self) -> None:
         """Build the kernels anew after a tensor or a module was replaced, since they may hold on to the old one."""
@@ -203,9 +228,9 @@ class Runner:
         with REBUILDING:
             if self._emitted is None:
                 self._emit()
-            elif self._revision not in (0, self.state_guard.revision):
+            elif self._revision != 0 and self._held != self._held_now():
                 self._emit_again()
-            self._revision = self.state_guard.revision
+            self._revision, self._held = self.state_guard.revision, self._held_now()
 
     def _run_on_meta(self, key: tuple, leaves: list[Any]) -> str | None:
         verdict = None

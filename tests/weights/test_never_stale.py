@@ -299,3 +299,28 @@ def test_a_frozen_model_in_a_worker(frozen, start):
     worker.start()
     worker.join(120)
     assert worker.exitcode == 0
+
+
+class Anchored(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.anchors, self.kernel = conv(), torch.randn(144), torch.randn(8, 8, 1, 1)
+
+    def forward(self, x):
+        return torch.cumsum(nn.functional.conv2d(self.conv(x), self.kernel).flatten(2), 2) - self.anchors
+
+
+@torch.no_grad()
+def test_kernels_are_rebuilt_only_for_a_replaced_tensor_that_they_read():
+    model = Anchored().eval()
+    fast = forced(model, image())
+    fast(image())
+    emitted = next(runners(fast)).emitted
+    for _ in range(3):
+        model.anchors = torch.randn(144)
+        assert_same(fast, model, image())
+    assert next(runners(fast)).emitted is emitted
+    model.anchors, model.kernel = torch.randn(144), torch.randn(8, 8, 1, 1)
+    assert_same(fast, model, image())
+    assert next(runners(fast)).emitted is not emitted
+    assert_fast(fast)
