@@ -21,7 +21,7 @@ _FEWEST_CALLS = 2  # state that does not repeat is never planned
 _CALLS_WHEN_DETERMINISTIC = 16
 _STEP_OVER_FORWARD = 3  # the backward pass is not seen, and takes about twice as long as the forward pass
 # What planning costs: so many seconds for each of the model's modules, and so many of its own steps.
-_MEASURING, _REPLAYING = (0.02, 30), (0.008, 4)
+_MEASURING, _REPLAYING = (0.02, 30), (0.007, 4)
 _FREE_PLANS = 3  # such as training, validation and one more; after those the threshold doubles with each plan
 
 

@@ -74,7 +74,7 @@ def test_a_training_script_behaves_the_same_and_runs_fast(tmp_path, command):
     assert program["convolution_calls"] == {"optimized": 42, "total": 50} and program["exit_code"] == 5
     trained, averaged = program["models"]
     assert [(kind["calls"], kind["optimized_calls"], kind["reason"]) for kind in trained["kinds"]] == [(23, 21, None)]
-    assert "print" in trained["untraced"][0]["reason"] and averaged["convolution_calls"] == {"optimized": 0, "total": 2}
+    assert trained["untraced"] == [] and averaged["convolution_calls"] == {"optimized": 0, "total": 2}
     assert "Net" in (tmp_path / "out/program.html").read_text()
 
 

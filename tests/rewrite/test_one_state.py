@@ -150,12 +150,12 @@ def storing():
 def test_what_forward_stores_and_what_the_caller_holds_are_shared():
     model = storing()
     losses, fast = model.losses, forced(model, image())
-    model.gain = 3.0
     with autolayout.coverage() as seen:
         output = fast(x := image())
     assert model.last is output and len(losses) == 1 and fast.losses is losses
     assert seen.optimized == seen.total == 3
-    assert_close(output, model(x))
+    model.gain = 3.0
+    assert_close(fast(x), 3 * output)
 
 
 @torch.no_grad()
