@@ -135,7 +135,7 @@ class Storing(Net):
     __slots__ = ("gain",)
 
     def forward(self, x):
-        self.losses.append(x.mean())
+        self.losses += [x.mean()]  # which keeps the model in Python
         self.last = self.features(x) * self.gain
         return self.last
 
