@@ -39,6 +39,7 @@ def optimize(
     method: str | None = None,
     inplace: bool = False,
     plan_after: PlanAfter = AUTO,
+    compile: bool = False,
 ) -> M:
     """Return a faster drop-in replacement for ``model``. The two have one state.
 
@@ -71,6 +72,8 @@ def optimize(
             anything fails, it is left untouched.
         plan_after: The seconds that a kind of call may spend in the model's own code before it is planned, or None
             for never. The default weighs that time against what planning would cost.
+        compile: Whether to race the plan under ``torch.compile`` too, and use that for the sample's size if it is
+            right and faster. It can take minutes.
 
     Returns:
         An instance of the model's class that is also a ``torch.fx.GraphModule``. ``report_of`` tells what was done.
@@ -100,6 +103,7 @@ def optimize(
         method=method,
         inplace=inplace,
         plan_after=plan_after,
+        compile=compile,
         profiles=report is not None,
     )
     return models.optimize(model, sample_input, arguments)

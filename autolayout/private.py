@@ -262,6 +262,28 @@ def present_value(number: Any) -> Any:
     return number.node.hint
 
 
+def compiler_errors() -> tuple[type[Exception], ...]:
+    """Return what ``torch.compile`` raises when it cannot compile a function. Dynamo must have been imported."""
+    return _find("_dynamo.exc.TorchDynamoException"), _find("_dynamo.exc.FailOnRecompileLimitHit")
+
+
+def without_donated_buffers() -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which ``torch.compile`` makes a backward pass that leaves its saved tensors intact."""
+    return _find("_functorch.config").patch(donated_buffer=False)
+
+
+def allow_retain_graph(results: Sequence[torch.Tensor]) -> None:
+    """Let a backward pass that was compiled ``without_donated_buffers`` run twice, once that context has been left.
+
+    torch then takes its missing list of donated buffers for one that is not empty (torch 2.11 and 2.14).
+    """
+    for result in results:
+        node = (result if result._base is None else result._base).grad_fn
+        metadata = getattr(getattr(node, "_forward_cls", None), "metadata", None)
+        if metadata is not None and getattr(metadata, "bw_donated_idxs", []) is None:
+            metadata.bw_donated_idxs = []
+
+
 def pack_hook() -> Callable[..., Any] | None:
     """Return the hook that autograd would now pass a saved tensor to, if there is one."""
     hooks = _top_hooks(False)

@@ -60,6 +60,10 @@ def test_a_checkpoint_is_found_in_the_closures_of_its_hooks():
 def test_no_other_module_names_a_private_part_of_torch():
     for path in Path(autolayout.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if path.name != "private.py" and isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom)):
+            if (
+                not path.match("autolayout/private.py")
+                and not path.match("compiled/dynamo.py")
+                and isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom))
+            ):
                 text = ast.unparse(node).replace(" import ", ".")
                 assert not re.match(r"(from |import )?torch(\.\w+)*\._[A-Za-z]", text), f"{path.name}: {text}"

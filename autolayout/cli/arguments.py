@@ -22,6 +22,7 @@ _NEEDS_A_MODEL = (
     "weights",
     "strategy",
     "budget",
+    "compile",
     "plan",
     "tensorboard",
 )
@@ -104,6 +105,7 @@ def _profile(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="time to spend measuring",
     )
+    add("--compile", action="store_true", help="race the plan under torch.compile too, which can take minutes")
     add("--plan", metavar="REPORT.json", help="apply a saved report's plan without measuring")
     add("--tensorboard", metavar="DIR", help="write the before and after traces for TensorBoard")
     add(

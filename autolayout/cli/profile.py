@@ -50,6 +50,7 @@ def _optimize_on(device: devices.Device, args: argparse.Namespace) -> Report:
     arguments = Arguments(
         strategy=args.strategy or "measured",
         budget=args.budget,
+        compile=args.compile,
         autocast=device.autocast_dtype if args.amp else None,
         plan=args.plan and os.path.expanduser(args.plan),
         tensorboard=args.tensorboard and os.path.expanduser(args.tensorboard),

@@ -52,6 +52,7 @@ class Arguments:
     method: str | None = None
     inplace: bool = False
     plan_after: PlanAfter = AUTO
+    compile: bool = False
     profiles: bool = True
     repeats_effects: bool = False
 
@@ -71,6 +72,8 @@ class Arguments:
             raise TypeError(f"method= takes a method's name, such as 'decode', not a {type(self.method).__name__}")
         if not isinstance(self.inplace, bool):
             raise TypeError(f"inplace must be True or False, not {self.inplace!r}")
+        if not isinstance(self.compile, bool):
+            raise TypeError(f"compile must be True or False, not {self.compile!r}")
         if self.plan is not None and (self.only, self.exclude, self.pin) != (None, None, None):
             raise InputError("plan= already decides every layer, so it cannot be combined with only=, exclude= or pin=")
         if self.report is not None:
@@ -96,6 +99,7 @@ class Settings:
         profiles: Whether the original and the result are profiled.
         exports: Where to write the profiler's ``"before"`` and ``"after"`` traces, if anywhere.
         on_demand: Whether this happens in the midst of a program, which must not notice.
+        compiles: Whether compiled forms of the plan are tried.
     """
 
     strategy: str = "channels_last"
@@ -107,6 +111,7 @@ class Settings:
     profiles: bool = True
     exports: Mapping[str, Path] = field(default_factory=dict)
     on_demand: bool = False
+    compiles: bool = False
 
     @property
     def timed(self) -> bool:
@@ -133,4 +138,5 @@ def resolve(arguments: Arguments, model: nn.Module, saved: SavedPlan | None = No
         saved=saved,
         profiles=arguments.profiles,
         exports=exports,
+        compiles=arguments.compile,
     )

@@ -42,7 +42,7 @@ from autolayout.sandbox.subject import Sample, Workload
 logger = logging.getLogger(__name__)
 
 PICKLE_FORMAT = 3
-_STORED_OPTIONS = ("strategy", "budget", "cache_weights", "only", "exclude", "pin", "inplace", "plan_after")
+_STORED_OPTIONS = ("strategy", "budget", "cache_weights", "only", "exclude", "pin", "inplace", "plan_after", "compile")
 _MOST_KINDS = 64  # that are counted at once
 _LEAST_BUDGET_S = 1.0
 _LONGEST_WAIT_S = 20.0  # the planning thread may itself be waiting for this one

@@ -110,6 +110,7 @@ class SavedCall:
     autocast: str | None = None
     proven_here: bool = False
     missing: tuple[str, ...] = ()  # the implementations that it names, and that are not registered
+    compiled: str | None = None  # the compiled form that it used
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,6 +215,7 @@ class ModeResult:
         variants: What to install.
         raced: The verification and the races, if it got that far.
         parts_passed: Whether every submodule's share of the plan passed verification.
+        compiled: The compiled form that is used, if any.
     """
 
     tuned: Tuned
@@ -224,6 +226,7 @@ class ModeResult:
     variants: tuple[Variant, ...] = ()
     raced: Raced | None = None
     parts_passed: bool = False
+    compiled: str | None = None
 
     @property
     def traced(self) -> Traced:

@@ -120,6 +120,7 @@ def _calls(name: str, record: Mapping[str, Any], made_here: bool) -> list[SavedC
             untraced=frozenset(call.get("untraced") or ()),
             autocast=call.get("autocast") or None,
             proven_here=made_here and call.get("submodules_verified") is True,
+            compiled=call.get("compiled") or None,
             missing=tuple(sorted({layer["implementation"] for layer in layers} - known)),
         )
         calls.append(saved)

@@ -92,6 +92,16 @@ def _run_stages(traced: Traced, settings: Settings, progress: Progress, export: 
     return result
 
 
+def _compiled(result: ModeResult, settings: Settings, progress: Progress) -> ModeResult:
+    """Add the last stage, if the user or a saved plan asks for it."""
+    saved = result.traced.saved
+    if not (settings.compiles if saved is None else saved.compiled):
+        return result
+    from autolayout.pipeline import compiling  # importing Dynamo takes seconds
+
+    return compiling.compiled(result, progress)
+
+
 def run_profile(model: nn.Module, sample: Any, arguments: Arguments) -> Report:
     """Return the report of the model's own code, for its costliest call."""
     asked = [request for request in requests.requests_for(original_of(model), sample, arguments) if not request.implied]
@@ -137,7 +147,7 @@ def _plan_call(traced: Traced, settings: Settings, progress: Progress, export: P
         return _unplanned(traced, traced.request.refusal)
     for retraces in range(_RETRACES + 1):
         try:
-            return _run_stages(traced, settings, progress, export)
+            return _compiled(_run_stages(traced, settings, progress, export), settings, progress)
         except NotReproduced as failure:
             path, reason = failure.module, f"does something that its graph does not: {failure}"
         except Exception as error:

@@ -81,7 +81,10 @@ def _charts(report: Record) -> dict[str, tuple[list[Bar], str]]:
 
 def _step_times(speedup: Record, applied: bool) -> list[_Row]:
     ours = ("autolayout", "ours") if applied else ("Unused plan", "work")
-    runners = {"original": ("Original", "work"), "one_liner": ("One-liner", "work"), "autolayout": ours}
+    runners = {"original": ("Original", "work"), "one_liner": ("One-liner", "work")}
+    if speedup["times_us"].get("torch_compile"):
+        runners["torch_compile"] = "torch.compile", "work"
+    runners["autolayout"] = ours
     rows = []
     for key, (label, kind) in runners.items():
         time = speedup["times_us"][key]

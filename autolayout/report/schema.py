@@ -54,7 +54,7 @@ _SPEEDUP = _Optional({
     "vs_one_liner": _Optional(_RATIO),
     "one_liner_error": _TEXT,
     "rounds": _COUNT,
-    "times_us": _Optional({"original": _TIME, "one_liner": _TIME, "autolayout": _TIME}, {}),
+    "times_us": _Optional({"original": _TIME, "one_liner": _TIME, "torch_compile": _TIME, "autolayout": _TIME}, {}),
 })  # fmt: skip
 _PROFILE = {
     "measured": bool,
@@ -90,6 +90,7 @@ _VERDICT = {
     "speedup": _SPEEDUP,
     "second_size": _Optional({"inputs": _list(str), "reason": _TEXT, "speedup": _SPEEDUP}),
     "sample_size_only": _Optional(bool, False),
+    "compiled": _Optional(str),
     "from_cache": _Optional(bool, False),
     "unchecked": _list(str),
 }

@@ -76,7 +76,9 @@ class Layouts:
             runner = next((known for known in self._sizes if same_layouts(known.variant.program, program)), None)
             if runner is None and len(self._sizes) <= MAX_LAYOUTS:
                 logger.debug("adapting the graph of %r to other memory layouts", program.module)
-                runner = Runner(dataclasses.replace(self.base.variant, program=program), self.base.module)
+                runner = Runner(
+                    dataclasses.replace(self.base.variant, program=program, executor=None), self.base.module
+                )
                 runner.state_guard = self.base.state_guard
                 self._sizes[runner] = SizeClasses(program)
                 self.derived.append(runner)

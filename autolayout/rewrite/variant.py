@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import fx, nn
@@ -34,6 +34,13 @@ _SAMPLE_SIZE_ONLY = (
 )
 
 
+class Executor(Protocol):
+    """Runs a graph in another way than as generated Python."""
+
+    def bind(self, runner: Runner, uncompiled: Callable[..., Any]) -> Callable[..., Any]:
+        """Return what to run in place of a runner's function."""
+
+
 @dataclass(frozen=True, eq=False)
 class Variant:
     """A Program and its plan, as plain data. Copies of a model share it.
@@ -49,6 +56,7 @@ class Variant:
         alone: The module has a graph in only one of train and eval mode. In the other, it runs its own code and
             counts no fallback.
         shapes: If set, it runs only when its tensor inputs have these shapes.
+        executor: Its compiled form, if it has one.
     """
 
     program: Program
@@ -60,6 +68,7 @@ class Variant:
     untouchable: frozenset[str] = frozenset()
     alone: bool = False
     shapes: tuple[tuple[int, ...], ...] | None = None
+    executor: Executor | None = None
 
 
 def _usable(partition: Partition, layer: Layer, choice: Choice, module: nn.Module, cache: WeightCache) -> Choice:
@@ -159,6 +168,8 @@ class Runner:
         partition, choices = self.usable_plan()
         emitted = emit(partition, choices, module, variant.cache_weights)
         self.function, self._code = compile_graph(emitted.graph)
+        if variant.executor is not None:
+            self.function = variant.executor.bind(self, self.function)
         self._early_guards = nodes_to_run_on_meta(variant.program)
         self._replaceable = _unknown_to_kernels(partition, choices, module)
         self._revision, self._held, self._emitted = self.state_guard.revision, self._held_now(), emitted

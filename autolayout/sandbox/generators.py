@@ -30,6 +30,11 @@ class _PrivateDraws(private.dispatch_mode_class()):  # type: ignore[misc]
         self.generators = {each.device.type: torch.Generator(each.device) for each in shared}
         self.is_needed = False  # until something draws
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Let ``torch.compile`` compile under it. Otherwise a compiled plan would be checked without being run."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in func.tags:

@@ -21,6 +21,7 @@ from autolayout.verify.one_liner import convert_inputs
 
 logger = logging.getLogger(__name__)
 ORIGINAL_MODEL, ONE_LINER, PLAN = "original", "one_liner", "autolayout"
+TORCH_COMPILE = "torch_compile"
 _FEWEST, _USUAL, _MOST = 6, 12, 60  # rounds of a comparison; the sign test needs six pairs for a 95% interval
 _FEWEST_IF_DECIDED = 3  # for the one-liner, at the second size, and where nobody has asked for the figure
 _SLOW_S = 0.5  # for those rounds
@@ -92,7 +93,7 @@ class Race:
         vs_one_liner: Its speed-up over the one-liner, or None if that did not run.
         one_liner_error: Why it did not.
         rounds: How often the plan was timed.
-        times_us: The median time of ``ORIGINAL_MODEL``, ``PLAN`` and ``ONE_LINER``.
+        times_us: The median time of ``ORIGINAL_MODEL``, ``PLAN``, ``ONE_LINER`` and ``TORCH_COMPILE``.
     """
 
     vs_original: Ratio
@@ -269,6 +270,7 @@ def race(
     one_liner_error: str | None,
     second: bool = False,
     brief_if_slow: bool = False,
+    peer: nn.Module | None = None,
 ) -> Race:
     """Race an optimized copy of the model against the original and the one-liner.
 
@@ -279,6 +281,7 @@ def race(
         one_liner_error: Why the one-liner must not run, or None.
         second: Whether this is another size than the plan's own. That race does not go on past its time.
         brief_if_slow: Whether a decided race of slow steps does without the rounds that only refine its figure.
+        peer: A copy under ``torch.compile``, which is timed too.
 
     Raises:
         Retired: The plan raised, or the original did beside it.
@@ -288,6 +291,8 @@ def race(
     models.add(PLAN, lambda: plan, _CALLS_TO_ADAPT if second and not workload.training else 1)
     if one_liner_error is None:
         models.add(ONE_LINER, lambda: convert_weights(workload.copy()))
+    if peer is not None:
+        models.add(TORCH_COMPILE, lambda: peer)
     for rounds in range(1, _MOST + 1):
         models.run_round()
         if failure := models.failures.get(PLAN) or models.failures.get(ORIGINAL_MODEL):

@@ -21,7 +21,7 @@ from autolayout.plan.records import ORIGINAL
 from autolayout.profiling import clock
 from autolayout.profiling.records import Profile
 from autolayout.report.schema import FORMAT, SECTIONS
-from autolayout.verify.race import ONE_LINER, ORIGINAL_MODEL, PLAN, Race
+from autolayout.verify.race import ONE_LINER, ORIGINAL_MODEL, PLAN, TORCH_COMPILE, Race
 
 
 def _summary(traced: Traced, profile: Profile) -> dict[str, Any]:
@@ -94,7 +94,7 @@ def _speedup(race: Race | None) -> dict[str, Any] | None:
         "vs_one_liner": None if race.vs_one_liner is None else dataclasses.asdict(race.vs_one_liner),
         "one_liner_error": race.one_liner_error,
         "rounds": race.rounds,
-        "times_us": {name: race.times_us.get(name) for name in (ORIGINAL_MODEL, ONE_LINER, PLAN)},
+        "times_us": {name: race.times_us.get(name) for name in (ORIGINAL_MODEL, ONE_LINER, TORCH_COMPILE, PLAN)},
     }
 
 
@@ -118,6 +118,7 @@ def _verdict(result: ModeResult) -> dict[str, Any]:
         "second_size": _second_size(result.raced),
         "unchecked": list(winner.verdict.unchecked) if winner else [],
         "sample_size_only": result.sample_size_only,
+        "compiled": result.compiled,
         "from_cache": result.raced is not None and result.raced.from_cache,
     }
 

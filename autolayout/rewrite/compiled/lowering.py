@@ -7,7 +7,7 @@ import functools
 import hashlib
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -105,7 +105,7 @@ class Lowered:
     Args:
         runner: The plan, bound to its module.
         narrow: Takes the graph's layers and the plan's choices, and returns the choices to use.
-        key: That of the same plan on another copy of the model, in order to share its compiled code.
+        keys: By their digests, the keys of plans on other copies of the model whose compiled code it is to share.
 
     Attributes:
         program: The graph, with the layouts that the function reproduces.
@@ -114,7 +114,10 @@ class Lowered:
     """
 
     def __init__(
-        self, runner: Runner, narrow: Callable[[Partition, Choices], Choices] | None = None, key: str = ""
+        self,
+        runner: Runner,
+        narrow: Callable[[Partition, Choices], Choices] | None = None,
+        keys: Mapping[str, str] | None = None,
     ) -> None:
         self.program, self._variant, self._root = runner.variant.program, runner.variant, runner.module
         self._state_guard = runner.state_guard
@@ -128,7 +131,8 @@ class Lowered:
         emitted = emit(partition, self._choices, self._root, self._variant.cache_weights, joins=False).graph
         # Inductor's disk cache knows an operator by its arguments, so the key covers all that decides a result's shape.
         described = repr((self.program.rows, self.program.conditions.autocast, self._choices))
-        self.key = key or f"{hashlib.sha256(described.encode()).hexdigest()[:16]}.{next(_serials)}"
+        self.digest, self.is_for_executor = hashlib.sha256(described.encode()).hexdigest()[:16], keys is not None
+        self.key = (keys or {}).get(self.digest) or f"{self.digest}.{next(_serials)}"
         self.regions: dict[str, operators.Region] = {}
         self._graph = fx.Graph()
         self._copies: dict[fx.Node, fx.Node] = {}  # of the emitted nodes, and of the Program's attributes
@@ -351,7 +355,8 @@ def lowered_for(runner: Runner, leaves: Sequence[Any]) -> Lowered:
     with torch.no_grad(), run.mode:
         run.run(*map(_empty_like, leaves))
     program = run.program()
-    found = next((known for known in runner.lowered if same_layouts(known.program, program)), None)
+    own = [known for known in runner.lowered if not known.is_for_executor]
+    found = next((known for known in own if same_layouts(known.program, program)), None)
     if found is None:
         twin = runner
         if not same_layouts(runner.variant.program, program):
