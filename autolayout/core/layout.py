@@ -16,7 +16,7 @@ Order = tuple[int, ...]  # dimensions, outermost first
 M = TypeVar("M", bound=nn.Module)
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _FEWEST_TO_TRANSPOSE = 1 << 14  # elements. torch copies fewer in the time that a call of the kernel takes.
-Transposer = Callable[[torch.Tensor, torch.Tensor, int, int], bool]
+Transposer = Callable[[torch.Tensor, torch.Tensor, int, int, int], bool]
 _transposer: Transposer | None = None
 
 
@@ -82,22 +82,21 @@ def _is_freed(tensor: torch.Tensor) -> bool:
 def use_transposer(transposer: Transposer) -> None:
     """Offer each conversion between contiguous and channels_last to a kernel.
 
-    It takes the tensor, the result, and the rows and columns of each image as a matrix. It returns False to decline.
+    It takes the tensor, a new one of the same type, and the count, rows and columns of its images as matrices.
+    It returns False to decline.
     """
     global _transposer
     _transposer = transposer
 
 
-def _transposed(tensor: torch.Tensor, result: torch.Tensor) -> bool:
-    """Fill a tensor's conversion with the kernel, and return whether that could be done."""
-    shape = tensor.shape
-    if _transposer is None or len(shape) < 3 or tensor.numel() < _FEWEST_TO_TRANSPOSE:
-        return False
+@functools.lru_cache(maxsize=4096)
+def _as_matrices(shape: torch.Size, source: tuple[int, ...], target: tuple[int, ...]) -> tuple[int, int, int] | None:
+    """Return the count, rows and columns of the matrices that a large conversion transposes, if that is all it does."""
+    if len(shape) < 3 or shape.numel() < _FEWEST_TO_TRANSPOSE:
+        return None
     plain, last = dense_strides(shape, tuple(range(len(shape)))), dense_strides(shape, channels_last(len(shape)))
-    strides, channels, pixels = (tensor.stride(), result.stride()), shape[1], plain[1]
-    if strides == (last, plain):
-        return _transposer(tensor, result, pixels, channels)
-    return strides == (plain, last) and _transposer(tensor, result, channels, pixels)
+    images, channels, pixels = shape[0], shape[1], plain[1]
+    return {(last, plain): (images, pixels, channels), (plain, last): (images, channels, pixels)}.get((source, target))
 
 
 def _copy(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -105,8 +104,11 @@ def _copy(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype) -> t
     if not torch.compiler.is_compiling() and _is_freed(tensor):
         raise RuntimeError("The tensor has a non-zero number of elements, but its data is not allocated")
     result = tensor.new_empty_strided(tensor.shape, strides, dtype=dtype)
-    is_real = not torch.compiler.is_compiling() and type(tensor) is torch.Tensor
-    return result if is_real and _transposed(tensor, result) else result.copy_(tensor)
+    if not torch.compiler.is_compiling() and _transposer and type(tensor) is torch.Tensor and dtype is tensor.dtype:
+        matrices = _as_matrices(tensor.shape, tensor.stride(), tuple(strides))
+        if matrices is not None and _transposer(tensor, result, *matrices):
+            return result
+    return result.copy_(tensor)
 
 
 class _Convert(torch.autograd.Function):

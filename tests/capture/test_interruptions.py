@@ -464,3 +464,16 @@ def test_a_file_that_was_edited_since_its_import_is_not_trusted(tmp_path):
     assert capture.untraced
     assert_same(fast, twin, image())
     assert_close(fast[1].last, twin[1].last)
+
+
+@torch.no_grad()
+def test_races_and_replays_of_a_saved_plan_repeat_no_effect(tmp_path):
+    x, path = image(), tmp_path / "plan.json"
+    autolayout.optimize(add_hooks(network(StoresInside)), x, budget=0.2)
+    assert len(SEEN) == 7
+    autolayout.report_of(forced(add_hooks(network(StoresInside)), x)).save(path)
+    SEEN.clear()
+    fast = autolayout.optimize(add_hooks(network(StoresInside)), x, plan=path)
+    fast(x)
+    assert len(SEEN) == 2 * 7
+    assert_one_graph(fast)

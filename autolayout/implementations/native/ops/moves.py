@@ -23,15 +23,15 @@ _LONGEST_NEAREST = 1 << 21
 _LINEAR = {"linear": 1, "bilinear": 2, "trilinear": 3}  # the spatial axes that each mode is for
 
 
-def transpose(source: torch.Tensor, out: torch.Tensor, rows: int, columns: int) -> bool:
-    """Transpose each matrix of one dense tensor into another, or return False to leave that to torch."""
-    if not (tensors.is_plain(source) and tensors.is_plain(out)) or library.why_unavailable() is not None:
+def transpose(source: torch.Tensor, out: torch.Tensor, matrices: int, rows: int, columns: int) -> bool:
+    """Transpose each matrix of one dense tensor into a new one like it, or return False to leave that to torch."""
+    if not tensors.is_plain(source) or library.why_unavailable() is not None:
         return False
     # Autograd, the profiler and torch's modes would not see the copy.
     is_watched = (source.requires_grad and torch.is_grad_enabled()) or private.is_profiling() or private.interception()
     if is_watched or min(rows, columns) < library.lanes():
         return False
-    sizes = {"matrices": source.numel() // (rows * columns), "rows": rows, "columns": columns}
+    sizes = {"matrices": matrices, "rows": rows, "columns": columns}
     library.call("al_transpose", abi.Transposition(source=tensors.address(source), out=out.data_ptr(), **sizes))
     return True
 
