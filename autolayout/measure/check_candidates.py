@@ -169,7 +169,8 @@ class CandidateCheck:
         leaves = [tensor for tensor in tensors_in(inputs) if tensor.requires_grad] + self._weights
 
         def step(*arguments: Any) -> tuple[Any, Any]:
-            with workload.ambient():
+            # A training step may run a graph without gradients, as a reentrant checkpoint does.
+            with workload.ambient(), torch.set_grad_enabled(workload.training and self.partition.analysis.training):
                 output = function(*arguments)
             outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
             if not (outputs and leaves):

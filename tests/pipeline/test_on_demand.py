@@ -234,7 +234,8 @@ def test_a_failure_of_ours_is_logged_and_the_calls_go_on(monkeypatch, caplog):
             same(infer, fast, twin, seed)
     assert "ZeroDivisionError" in caplog.text
     with pytest.warns(autolayout.FallbackWarning):
-        same(infer, fast, twin)
+        for _ in range(threading.active_count()):  # each other thread might have begun a call before the planning
+            same(infer, fast, twin)
 
 
 def test_the_models_own_error_passes_through_a_watched_call():
