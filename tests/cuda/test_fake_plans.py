@@ -6,13 +6,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from autolayout.capture.program import TensorMeta, info, tensor_meta
-from autolayout.capture.recording import record
 from autolayout.core.layout import has_channels_innermost
 from autolayout.layers.analysis import Analysis
 from autolayout.layers.partition import Partition
 from autolayout.layers.rules import kind
 from autolayout.plan.decide import decide
 from autolayout.plan.records import CHANNELS_LAST, Candidate, Candidates, Choice
+from tests.capture.support import captured
 
 pytest.importorskip("torchvision")
 from benchmarks import models
@@ -39,7 +39,7 @@ def keeps_channels_last(node):
 def plan(model, transposes_us):
     """The layout of each kind of operator, where cuDNN spends `transposes_us` around each NCHW convolution."""
     with torch.no_grad():
-        (unit,) = record(lambda: model, lambda: ((torch.randn(2, 3, 32, 32),), {}), torch.device("cpu"), {}).units
+        (unit,) = captured(model, torch.randn(2, 3, 32, 32))[1].units
     partition, layers, layouts = Partition(Analysis(unit.program), [], {}), {}, {}
     for layer in partition.layers:
         candidates = [Candidate(Choice(), 50.0)]

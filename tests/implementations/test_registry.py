@@ -105,7 +105,7 @@ def test_a_pattern_with_two_inputs_and_a_probe(register):
 
 
 def test_a_bug_in_a_built_in_kernel_warns_and_raises_when_strict(monkeypatch):
-    monkeypatch.delattr("autolayout.implementations.patterns.conv.torch")
+    monkeypatch.delattr("autolayout.implementations.patterns.folding.torch")
     with pytest.raises(NameError):
         forced(Net().eval(), image())
     monkeypatch.setenv("AUTOLAYOUT_STRICT", "0")

@@ -28,7 +28,10 @@ class Compiled:
 
     def __init__(self, model, aot=False, **options):
         self.model, self.aot, self.graphs = model, aot, []
-        self.function = torch.compile(model, backend=self.backend, **{"fullgraph": True, **options})
+        # Lightning, once imported, deep-copies these arguments.
+        self.function = torch.compile(
+            model, backend=lambda *args: self.backend(*args), **{"fullgraph": True, **options}
+        )
 
     def backend(self, module, examples):
         self.graphs.append([getattr(node.target, "__name__", node.target) for node in module.graph.nodes])

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
+from autolayout import devices
 from autolayout.core.arguments import PLAIN_TENSORS
 from autolayout.core.layout import channels_last, dense_strides, span_of
 
-_CPU = torch.device("cpu")
+_CPU = devices.HOST.device
 _span_of = functools.lru_cache(maxsize=1024)(span_of)
 # Unlike data_ptr, const_data_ptr (torch 2.12 and newer) leaves a copy-on-write tensor uncopied.
 _const_data_ptr = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
@@ -22,7 +23,7 @@ _const_data_ptr = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
 def is_plain(value: Any) -> bool:
     """Return whether a value is a float32 tensor on the CPU whose memory holds all its elements, just as they read."""
-    if type(value) not in PLAIN_TENSORS or value.dtype is not torch.float32 or not value.is_cpu or value.is_neg():
+    if type(value) not in PLAIN_TENSORS or value.dtype is not torch.float32 or value.device != _CPU or value.is_neg():
         return False
     try:
         span = _span_of(value.shape, value.stride())

@@ -196,7 +196,7 @@ def test_a_call_is_right_after_an_interrupt_at_any_point(training):
             y = model(x)
             return y, training and torch.autograd.grad((y * x).sum(), model[0].weight)
 
-    for index, nth in enumerate(range(1, 100_000, 23)):
+    for index, nth in enumerate(range(1, 100_000, 23 if training else 11)):
         x = torch.randn(2, 16, 3 + index % 9, 3 + index // 9)  # a new size, so that planning is interrupted too
         library.release_scratch()
         was_interrupted = interrupted(lambda x=x: run(fast, x), nth)
