@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from autolayout import private
+from autolayout import devices, private
 from autolayout.capture.aliasing import analyse, holds_tensors
 from autolayout.capture.program import Program, TensorMeta, info, tensor_meta
 from autolayout.core.arguments import build_record, tensors_in
@@ -68,7 +68,7 @@ def why_not(form: str, program: Program) -> str | None:
         return "it would give zero gradients, and not None, to the weights of an output that the loss does not use"
     if form == CUDA_GRAPHS:
         groups = analyse(program.graph).group
-        if program.conditions.grad or program.conditions.device_type != "cuda":
+        if program.conditions.grad or not devices.of(program.conditions.device_type).launches_kernels:
             return "CUDA graphs are for inference on CUDA"
         if any(node.target is build_record for node in program.graph.nodes):
             return "its results are not plain containers, so they cannot be copied out of a CUDA graph"
