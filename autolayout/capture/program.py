@@ -122,6 +122,7 @@ class Conditions:
     autocast: torch.dtype | None
     device_type: str
     assumptions: AssumedState
+    training: bool  # the module's mode. It is among the assumptions if the code read it
 
 
 @dataclass(frozen=True, eq=False)

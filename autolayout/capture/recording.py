@@ -166,7 +166,8 @@ class ObservedRun:
     def conditions(self, frame: Frame) -> Conditions:
         assumptions = assumed_state(frame, self.tracer.mutations, self.may_be_first)
         grad, autocast, _ = frame.ambient
-        return Conditions(frame.arguments or (), grad, frame.grad_sensitive, autocast, self.device.type, assumptions)
+        arguments, training = frame.arguments or (), frame.module.training
+        return Conditions(arguments, grad, frame.grad_sensitive, autocast, self.device.type, assumptions, training)
 
     def check_state(self, frame: Frame) -> Conditions | None:
         """Return the call's conditions, or None, with the reason left on the frame."""

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from autolayout import devices
@@ -45,7 +46,8 @@ def requests_for(model: nn.Module, sample: Any, arguments: Arguments) -> list[Re
     device = inputs.device_of(model, call)
     autocast = arguments.autocast or devices.of(device).ambient_autocast()
     inference = Workload(model, call, device, autocast, INFERENCE, method)
-    if not model.training:
+    has_one_mode = "eval" in vars(model)  # torch.export's modules refuse eval(), and always say that they train
+    if not model.training or (has_one_mode and not torch.is_grad_enabled()):
         return [Request(inference)]
     return [Request(dataclasses.replace(inference, mode=TRAINING), TRAINING), Request(inference, implied=True)]
 

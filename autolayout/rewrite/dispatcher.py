@@ -169,7 +169,8 @@ class Dispatcher:
                 if model_call is not None:
                     model_call.ran_a_graph = True
                 return outcome
-            refusals.append((guards.conditions.grad != grad, outcome))
+            is_other_mode = guards.conditions.training != guards.runner.module.training
+            refusals.append((2 * is_other_mode + (guards.conditions.grad != grad), outcome))
         return self._closest(call, grad, refusals)
 
     def _unless_unused(self, refusal: Refusal) -> Refusal:
@@ -214,8 +215,8 @@ class Dispatcher:
             restore_metadata(guards.metadata_template(inputs), result, inputs)
         return result
 
-    def _closest(self, call: _Call, grad: bool, refusals: list[tuple[bool, Refusal]]) -> Refusal:
-        """Return the refusal of the graph that came closest to taking the call."""
+    def _closest(self, call: _Call, grad: bool, refusals: list[tuple[int, Refusal]]) -> Refusal:
+        """Return the refusal of the graph that came closest to taking the call. Each is given with its distance."""
         ordered = self._guards[grad]
         is_alone = any(g.runner.variant.alone and g.conditions.grad != grad for g in ordered)
         if is_alone and ordered[0].runner.module.training == grad and ordered[0].conditions.grad != grad:

@@ -67,3 +67,14 @@ def test_the_backend(training):
 def test_a_compiled_model_is_refused():
     with pytest.raises(ValueError, match=r"torch\.compile"):
         autolayout.optimize(torch.compile(Net()), image())
+
+
+@torch.no_grad()
+def test_an_exported_module_is_planned_for_the_callers_grad_mode():
+    module = torch.export.export(Net().eval(), (image(),)).module()
+    fast = autolayout.optimize(module, image(), strategy="channels_last")
+    assert autolayout.report_of(fast).plan["modes"]["inference"]["applied"]
+    with autolayout.coverage() as seen:
+        output = fast(x := image())
+    assert seen.optimized == seen.total == 3
+    assert_close(output, module(x))

@@ -283,3 +283,9 @@ def test_with_deterministic_algorithms_no_clock_decides(monkeypatch):
     fast, twin = pair(Model().eval(), strategy="measured")
     assert_fast_by_the_fourth_call(infer, fast, twin)
     assert autolayout.report_of(fast).plan["strategy"] == "channels_last"
+
+
+def test_the_reason_comes_from_the_plan_for_the_same_mode():
+    fast, _ = pair(Model().train(), image())
+    torch.optim.swa_utils.update_bn([image()], fast)
+    assert "momentum" in next(iter(autolayout.fallbacks(fast)))

@@ -94,7 +94,8 @@ def _table_for(tx: Any, method: MethodStandIn) -> Any:
     if method.plans is not None and method.plans.model is method.original:
         return method.plans
     # Identical blocks that are compiled one by one share their code, and each plan takes one of its few cache entries.
-    if CompileContext.current_compile_id().frame_compile_id >= config.recompile_limit - 2:
+    compile_id = CompileContext.current_compile_id()
+    if compile_id is not None and (compile_id.frame_compile_id or 0) >= config.recompile_limit - 2:
         return None
     callers = []
     while (tx := getattr(tx, "parent", None)) is not None:

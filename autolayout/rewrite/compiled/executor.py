@@ -42,7 +42,8 @@ def compile_anew(function: Any, **options: Any) -> Callable[..., Any]:
 
 def _results(graph: fx.Graph) -> list[fx.Node]:
     """Return the nodes whose values a graph returns, by themselves or in records."""
-    found, stack = [], [graph.output_node()]
+    found: list[fx.Node] = []
+    stack = [graph.output_node()]
     while stack:
         for value in stack.pop().all_input_nodes:
             (stack if value.target is build_record else found).append(value)
