@@ -92,11 +92,11 @@ def test_a_vae_decoder_with_its_attention_block():
 @pytest.mark.slow
 @interpreted
 def test_a_measured_plan_chooses_the_kernels_by_itself():
-    """The stand-in's clock follows the bytes that each kernel moves."""
+    """The stand-in's clock follows the bytes that each kernel moves. On so small an image, weights must be cached."""
     layers = [nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3)]
     layers += [nn.InstanceNorm2d(16), nn.SiLU(), nn.Upsample(scale_factor=2), nn.Conv2d(16, 8, 3), nn.GELU()]
     model, x = with_statistics(nn.Sequential(*layers)), torch.randn(1, 8, 12, 12)
-    fast = autolayout.optimize(standin.move(copy.deepcopy(model)), OnGpu(x), budget=300)
+    fast = autolayout.optimize(standin.move(copy.deepcopy(model)), OnGpu(x), budget=300, cache_weights="frozen")
     assert chosen(fast) == {"cudnn_conv": 1, "triton_group_norm": 1, "upsampled_conv": 1}
     with torch.no_grad():
         assert_close(fast(OnGpu(x)).host, model(x))
