@@ -57,7 +57,7 @@ def form_of(fast):
 
 @pytest.mark.parametrize("training", [False, True])
 def test_the_sample_size_runs_compiled_code_that_follows_every_change(backend, training):
-    fast, twin = optimized_pair(Net().train(training), image(), compile=True)
+    fast, twin = optimized_pair(Net().train(training), image().requires_grad_(training), compile=True)
     assert form_of(fast) == "kernels" and backend.compiled == 1 + training
     for model in (fast, copy.deepcopy(fast)):
         calls = backend.calls

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -14,7 +14,7 @@ from autolayout.pipeline import plans
 from autolayout.plan.decide import decide
 from autolayout.plan.records import Candidate, Candidates
 from autolayout.verify.check import Checker
-from tests.support import assert_same, conv, forced, image, norm
+from tests.support import assert_same, conv, forced, image, norm, plan_of, runners
 
 MODULES = {
     "conv": conv,
@@ -74,11 +74,11 @@ def at_random(seed):
 
 
 step = st.tuples(st.sampled_from([*STEPS, "conv", "conv"]), st.integers(0, 2), st.integers(0, 4))
+networks = given(st.lists(step, min_size=3, max_size=9), st.booleans(), st.integers(0, 1000))
+SEEDED = settings(deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 
 
-@settings(max_examples=80, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
-@given(st.lists(step, min_size=3, max_size=9), st.booleans(), st.integers(0, 1000))
-def test_random_networks_under_random_plans(steps, training, seed):
+def planned_at_random(steps, training, seed):
     torch.manual_seed(seed)
     model = Random([("conv", 0, 0), *steps, ("conv", 0, 0)]).train(training)
     twin = copy.deepcopy(model)
@@ -89,5 +89,22 @@ def test_random_networks_under_random_plans(steps, training, seed):
     # Verification is off: the rewrite has to be right by construction.
     with mock.patch.object(plans, "decide", at_random(seed)), mock.patch.object(Checker, "problem", return_value=None):
         fast = forced(model, image(size=6))
+    return fast, twin
+
+
+@settings(SEEDED, max_examples=80)
+@networks
+def test_random_networks_under_random_plans(steps, training, seed):
+    fast, twin = planned_at_random(steps, training, seed)
     for x in (image(size=6), image(1, size=5)):
         assert_same(fast, twin, x, tolerance=1e-3)
+
+
+@settings(SEEDED, max_examples=8, phases=[Phase.generate])
+@networks
+def test_random_plans_under_torch_compile(steps, training, seed):
+    torch.compiler.reset()
+    fast, twin = planned_at_random(steps, training, seed)
+    assert_same(torch.compile(fast, backend="eager", fullgraph=True), twin, image(size=6), tolerance=1e-3)
+    if not any(name.endswith("_") for name, _, _ in steps):  # one that writes to its input shows its own code
+        assert any(runner.lowered for runner in runners(fast)) or not plan_of(fast)["applied"]
