@@ -19,7 +19,7 @@ from autolayout.layers.partition import Layer, Partition, inputs_of
 from autolayout.layers.rules import kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import CHANNELS_LAST, ORIGINAL, TORCH, Choice
-from autolayout.weights.cache import WeightCache
+from autolayout.weights.cache import CacheMode, WeightCache
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def cut(
     implementations: Sequence[Implementation],
     root: nn.Module,
     untouchable: frozenset[str] = frozenset(),
-    cache_weights: bool = True,
+    cache_weights: CacheMode = True,
 ) -> Partition:
     """Cut a Program into layers, where only an implementation that accepts a chain may make it one layer.
 
@@ -41,7 +41,7 @@ def cut(
         implementations: Those to match, in order of preference.
         root: The module that the Program belongs to.
         untouchable: The paths of the modules that must stay as written.
-        cache_weights: Whether implementations may keep prepacked weights.
+        cache_weights: As in ``optimize``.
     """
     analysis, cache = Analysis(program, untouchable.__contains__), WeightCache(root, cache_weights)
     types = {path: base_class(module) for path, module in root.named_modules(remove_duplicate=False)}

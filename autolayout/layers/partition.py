@@ -15,6 +15,7 @@ from autolayout.layers.analysis import Analysis
 from autolayout.layers.implementation import GraphView, Implementation, Match
 from autolayout.layers.rules import Barrier, kind
 from autolayout.plan.records import INFERENCE, TRAINING, Value
+from autolayout.weights.cache import CacheMode
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +73,7 @@ class Partition:
         analysis: Analysis,
         implementations: Sequence[Implementation],
         types: dict[str, type],
-        cache_weights: bool = True,
+        cache_weights: CacheMode = True,
         declined: Mapping[tuple[str, fx.Node], str] | None = None,
     ) -> None:
         self.program, self.analysis, self.cache_weights = analysis.program, analysis, cache_weights

@@ -54,7 +54,7 @@ _CACHES_OVER_WEIGHTS, _SMALL_CACHES = 3, 400 << 20  # how much memory the plans 
 
 def _cut(prefix: str, unit: Unit, model: nn.Module, settings: Settings) -> PlannedProgram:
     entries, root = registered(), model.get_submodule(unit.program.module)
-    partition = cut(unit.program, entries, root, settings.untouchable, bool(settings.cache_weights))
+    partition = cut(unit.program, entries, root, settings.untouchable, settings.cache_weights)
     names = tuple(entry.name for entry in entries)
     base = Variant(unit.program, {}, names, settings.cache_weights, untouchable=settings.untouchable)
     return PlannedProgram(prefix, partition, unit.parts, base)

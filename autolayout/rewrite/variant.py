@@ -153,8 +153,7 @@ class Runner:
     def usable_plan(self) -> tuple[Partition, Choices]:
         """Return the graph's layers, and as much of the plan as can run here and now."""
         variant, module = self.variant, self.module
-        caches = bool(variant.cache_weights)
-        partition = cut(variant.program, self._implementations, module, variant.untouchable, caches)
+        partition = cut(variant.program, self._implementations, module, variant.untouchable, variant.cache_weights)
         probe = WeightCache(module, variant.cache_weights)
         wanted = {}
         for layer in partition.layers if variant.enabled else ():
