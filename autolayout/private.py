@@ -76,6 +76,13 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def metadata_addresses(value: torch.Tensor | torch.UntypedStorage) -> range:
+    """Return an address in each cache line of the C++ object behind a tensor or a storage."""
+    with torch._C.DisableTorchFunction():
+        start = value._cdata
+    return range(start, start + (160 if issubclass(type(value), torch.Tensor) else 64), 32)
+
+
 # Where a tensor's data lies. Unlike data_ptr, const_data_ptr (torch 2.12 and newer) leaves a lazy clone uncopied.
 address: Callable[[torch.Tensor], int] = _find("Tensor.const_data_ptr") or torch.Tensor.data_ptr
 version_counter: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # raises for an inference tensor

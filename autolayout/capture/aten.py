@@ -5,6 +5,7 @@ Rules and kernels know ``conv2d`` and ``batch_norm``. An operator that has no su
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from autolayout import private
+from autolayout import devices, private
 from autolayout.capture.operators import names
 
 
@@ -93,8 +94,28 @@ def _binding(name: str) -> Callable[..., Any]:
 _BINDINGS = {name: _binding(name) for name in _SAME_ARGUMENTS}
 
 
+def _project(query: Any, key: Any, value: Any, weight: Any, bias: Any = None) -> list[torch.Tensor]:
+    """Do the work of torch's ``_in_projection_packed``, whose parts of the weight depend on the input's size."""
+    if query is key is value:
+        return [part.contiguous() for part in F.linear(query, weight, bias).chunk(3, -1)]
+    return list(map(F.linear, (query, key, value), weight.chunk(3), [None] * 3 if bias is None else bias.chunk(3)))
+
+
+@functools.cache
+def _attention_by_parts(function: Any) -> Callable[..., Any]:
+    """Return ``multi_head_attention_forward`` in a form that shows its operations to a torch function mode."""
+    namespace = {**function.__globals__, "has_torch_function": lambda tensors: False, "_in_projection_packed": _project}
+    return types.FunctionType(function.__code__, namespace, function.__name__, function.__defaults__)
+
+
 def ordinary_form(function: object, args: tuple, kwargs: dict[str, Any]) -> Callable[..., Any] | None:
-    """Return a function that does what this call of an aten operator does through torch's usual functions, or None."""
+    """Return a function that does what this call does through torch's usual functions, or None to record the call."""
+    if (
+        function is F.multi_head_attention_forward
+        and not torch.is_grad_enabled()
+        and devices.of(args[0].device).is_host
+    ):
+        return _attention_by_parts(function)
     if function is torch.convolution or function is private.convolution_with_flags:
         return _convolution
     name = aten_name(function)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
@@ -50,6 +50,11 @@ class Watched:
     calls: list[tuple[ModuleCall, Sample]] = field(default_factory=list)
     capture: Capture = field(default_factory=Capture)
     has_effects: bool = True
+
+    @property
+    def changing(self) -> set[str]:
+        """The modules that stay in Python because they changed some state."""
+        return {entry.module for entry in self.capture.untraced if entry.reason.startswith("changes ")}
 
 
 class _KeptTensor:
@@ -239,12 +244,14 @@ class Watch(ObservedRun):
     Args:
         model: The model, which may be the user's own. Its modules get stand-ins for the length of the call.
         device: Where it runs.
+        own: Containers that nothing but this model refers to, so that changing them is no effect.
     """
 
     may_be_first = True
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, own: Collection[object] = ()) -> None:
         forget_sources()
+        self._own = own
         self._watcher = _Watcher(model, device)
         self._calls = _WatchedCalls(self._watcher, model)
         super().__init__(model, self._watcher, self._calls)
@@ -296,7 +303,9 @@ class Watch(ObservedRun):
             calls.setdefault(kept, call)
         with torch.inference_mode(False):
             found = [(call, _restored(kept)) for kept, call in calls.items()]
-        has_effects = self._watcher.has_effects or cuts.have_effects or self.tracer.mutations.may_outlast(self.model)
+        stores = not cuts.written <= set(map(id, self._own))
+        has_effects = self._watcher.has_effects or cuts.have_output or stores
+        has_effects = has_effects or self.tracer.mutations.may_outlast(self.model, self._own)
         return Watched(found, self.capture, has_effects)
 
     def _collect(self, frame: Frame) -> None:

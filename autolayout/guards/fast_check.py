@@ -10,6 +10,7 @@ import ctypes
 import functools
 import operator
 import sys
+import types
 from collections.abc import Callable, Sequence, Set
 from itertools import chain
 from typing import Any
@@ -18,8 +19,11 @@ import numpy as np
 import torch
 
 from autolayout import private
+from autolayout.core.objects import MISSING, slot_value
+from autolayout.core.prefetch import prefetcher
 
 _COMPARED_BY_VALUE = (int, float, str, bytes, torch.dtype, torch.device)
+_read_slot = types.MemberDescriptorType.__get__
 
 
 def _identities(table: dict) -> list[int]:
@@ -65,8 +69,13 @@ class FastCheck:
         self._owners: list[Any] = []
         self._names: list[str] = []
         self._values: list[Any] = []
+        self._slots: list[types.MemberDescriptorType] = []
+        self._slot_owners: list[Any] = []
+        self._slot_values: list[Any] = []
         self._probes: list[tuple[Callable[[], Sequence[Any]], Sequence[Any]]] = []
+        self.has_slots = False  # of which it watches only those that the code has loaded so far
         self._tensors_unchanged: Callable[[], bool] | None = None
+        self._prefetch: Callable[[], object] = object
         self._read_stamp: Callable[[], object] = object
         self._stamp: object = None  # of the tables and the classes, when they were last found to hold
 
@@ -110,6 +119,16 @@ class FastCheck:
         self._values.append(value)
         return value
 
+    def slot(self, owner: Any, slot: types.MemberDescriptorType) -> Any:
+        """Watch one of an object's ``__slots__``, and return what it holds, or MISSING."""
+        value = slot_value(owner, slot)
+        if value is MISSING:
+            return self.probe(lambda: [slot_value(owner, slot)])[0]
+        self._slots.append(slot)
+        self._slot_owners.append(owner)
+        self._slot_values.append(value)
+        return value
+
     def probe(self, read: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         """Watch the values that a function returns on the calling thread, and return them."""
         values = read()
@@ -125,16 +144,20 @@ class FastCheck:
 
     def has_more_than_tables(self) -> bool:
         """Return whether any data, as opposed to code and classes, can change while every dict stays as it is."""
-        return bool(self._sequences or self._probes or self._empties or "cell_contents" in self._names)
+        places = self._sequences, self._probes, self._empties
+        return any(places) or self.has_slots or "cell_contents" in self._names
 
     def close(self) -> None:
         """Note the tensors' metadata. Call it once, before ``holds``."""
         self._tensors_unchanged = private.metadata_check(self.tensors)
         self._read_stamp = stamp_reader([*self.tables, *self._empties], self._objects)
+        unstamped = [] if is_supported() else [*self.tables, *self._empties, *self._objects]
+        self._prefetch = prefetcher([*unstamped, *self._owners, *self._values, *self._slot_owners, *self.tensors])
 
     def holds(self) -> bool:
         """Return whether every watched place holds what it did."""
         assert self._tensors_unchanged is not None
+        self._prefetch()
         stamp = self._read_stamp()  # first, so that a write during the comparison shows at the next call
         if stamp != self._stamp:
             if not self._tables_and_classes_hold():
@@ -143,12 +166,17 @@ class FastCheck:
         try:
             return (
                 all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
+                and all(map(operator.is_, map(_read_slot, self._slots, self._slot_owners), self._slot_values))
                 and list(map(len, self._sequences)) == self._lengths
                 and all(map(operator.is_, chain.from_iterable(self._sequences), self._items))
                 and all(_same_items(read(), values) for read, values in self._probes)
                 and self._tensors_unchanged()
             )
-        except (ValueError, RuntimeError):  # a cell was emptied, or another thread resized a container just now
+        except (
+            ValueError,
+            AttributeError,
+            RuntimeError,
+        ):  # a cell or slot was emptied, or a container is being resized
             return False
 
     def _tables_and_classes_hold(self) -> bool:

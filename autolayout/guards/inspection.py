@@ -98,9 +98,11 @@ class Inspector:
             return
         if not issubclass(kind, types.ModuleType):
             info.whole = self.reads.is_whole(kind)
-        if slots:
-            values = self.fast_check.probe(lambda: [slot_value(value, slot) for slot in slots.values()])
-            info.named |= {name: item for name, item in zip(slots, values, strict=True) if item is not MISSING}
+        self.fast_check.has_slots |= bool(slots)
+        for name, slot in slots.items():
+            read = self.fast_check.slot if info.whole or name in self.reads.names else slot_value
+            if (item := read(value, slot)) is not MISSING:
+                info.named[name] = item
         if not kind.__dictoffset__:
             return
         state = object.__getattribute__(value, "__dict__")

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from autolayout import devices
-from autolayout.capture.operators import CONVOLUTIONS, names, op_name
+from autolayout.capture.operators import CONVOLUTIONS, SIZES, names, op_name
 from autolayout.capture.program import info, tensor_meta
 
 POINTWISE = names(
@@ -34,6 +34,13 @@ SAME_AXES = CONVOLUTIONS | POINTWISE | POOLS | NORMS | names(
     "mean sum amax amin var std norm linalg_vector_norm normalize softmax log_softmax expand expand_as max min"
 )  # fmt: skip
 NEW_AXES = names("permute transpose movedim flatten unflatten reshape reshape_as squeeze unsqueeze")
+RESHAPES = names("reshape reshape_as flatten ravel")  # these copy where they cannot give a view
+VIEWS = RESHAPES | names(
+    "view view_as permute transpose swapaxes swapdims movedim moveaxis t T mT unflatten squeeze unsqueeze expand "
+    "expand_as getitem narrow select split chunk unbind detach"
+)
+CASTS = names("to float type_as")
+SIZE_READS = SIZES | names("dim")
 TOKENS = names("linear layer_norm")
 # These use a tensor's shape or dtype, never its memory.
 METADATA = names("size numel dim len new_empty new_zeros new_ones new_full new_tensor")

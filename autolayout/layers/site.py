@@ -41,6 +41,7 @@ class Site:
         layout: The layout that the kernel takes and returns.
         mode: ``"inference"`` or ``"training"``.
         device: Where the sample's tensors were.
+        autocast: The dtype of the autocast that it runs under, or None.
         nodes: The fx nodes that were matched.
         inputs: The nodes whose values the kernel is called with, in order. Weights are not among them.
         input: The shape, strides and dtype that the first tensor among the inputs had in the sample's run.
@@ -76,7 +77,7 @@ class Site:
         self.output: TensorMeta = tensor_meta(match.output)  # type: ignore[assignment]
         self.input: TensorMeta = next(filter(None, map(tensor_meta, self.inputs)), self.output)
         self.is_image = match.output in partition.analysis.images
-        self.device = torch.device(self.input.device)
+        self.device, self.autocast = torch.device(self.input.device), partition.program.conditions.autocast
 
     @property
     def modules(self) -> tuple[nn.Module, ...]:
@@ -159,6 +160,16 @@ class Site:
 
     def _is_container(self, node: fx.Node) -> bool:
         return node.meta["info"].value is None
+
+    def reads_a_plain_attribute(self) -> bool:
+        """Return whether it reads a tensor attribute that is neither a parameter nor a buffer, as anchors are."""
+        analysis = self._partition.analysis
+        fixed = [value for node in self.nodes for value in node.all_input_nodes if analysis.is_fixed(value)]
+        paths = [str(n.target) for n in with_ancestors(analysis, fixed) if n.op == "get_attr" and tensor_meta(n)]
+        owners = [(path.rpartition(".")[0], path.rpartition(".")[2]) for path in paths]
+        return any(
+            name in getattr(self._attribute(owner)() if owner else self._root, "__dict__", ()) for owner, name in owners
+        )
 
     def owns(self, value: fx.Node) -> bool:
         """Return whether the kernel may write to this input. It must have been registered with ``overwrites=True``."""

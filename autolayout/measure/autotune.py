@@ -198,7 +198,7 @@ def _kinds(graphs: Sequence[_JobState]) -> dict[str, Kind]:
         for layer in map(graph.partition.by_name.__getitem__, sorted(graph.worth)):
             key, time_us = signature(graph.partition, layer, []), graph.charge(layer).time_us
             offered = graph.offers[layer.name]
-            losers = outrun(offered, graph.job.wanted.get(layer.name))
+            losers = outrun(graph.job, layer, offered)
             names = [c.choice.implementation for n, c in enumerate(offered) if not c.unavailable and n not in losers]
             tuned = [name for name in names if name != TORCH and layer.matches[name][0].tune]
             others_us = kinds[key].total_us if key in kinds else 0.0
@@ -262,7 +262,7 @@ class _Benchmarks:
             if rounds:
                 benchmark = start(offered)
                 with self._budget.timing():
-                    benchmark.try_all(rounds, outrun(offered, wanted))
+                    benchmark.try_all(rounds, outrun(job, layer, offered))
             else:
                 benchmark = start(without_timing(offered, wanted, job.only_wanted))
                 benchmark.try_in_order(preferences(benchmark.candidates, wanted))

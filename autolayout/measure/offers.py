@@ -17,6 +17,7 @@ from autolayout.profiling.records import LabelCost
 from autolayout.weights.cache import WeightCache
 
 # Where the first accepts a layer, the others lose to it in channels_last, so timing them would only slow the start.
+# That does not hold under autocast, where the others may have instructions for the narrower type.
 _OUTRUNS = {"native_conv": (TORCH, "packed_conv", "matmul_conv", "widened_conv", "winograd_conv")}
 
 
@@ -54,9 +55,9 @@ def _is_same(choice: Choice, wanted: Choice) -> bool:
     return (choice.implementation, choice.layout) == (wanted.implementation, wanted.layout)
 
 
-def outrun(offered: Sequence[Candidate], wanted: Choice | None) -> dict[int, int]:
+def outrun(job: Job, layer: Layer, offered: Sequence[Candidate]) -> dict[int, int]:
     """Return the places of the candidates that cannot win, each with the place of the one that beats it."""
-    if wanted is not None:
+    if layer.name in job.wanted or job.partition.program.conditions.autocast is not None:
         return {}
     places = {
         candidate.choice.implementation: place

@@ -88,6 +88,7 @@ class OnDemandPlanner:
         self._in_python: dict[tuple[CallOutline, Refusal], InstalledPlan] = {}  # planned without a graph of the root
         # Planned from a first call, which may have filled a cache that later ones only read. Each is watched once more.
         self._first_calls: dict[CallOutline, InstalledPlan] = {}
+        self._watched_twice: set[CallOutline] = set()  # their saved plan may need the caches of a first call
         self._is_busy = False
         self._plans_made = self._kinds_dropped = self._modules = 0
 
@@ -286,6 +287,9 @@ class OnDemandPlanner:
             return None
         request = Request(workload, count=history.calls + 1 if history else 1, watched=watched)
         for entry in self._saved_for(outline):
+            if entry[2] and watched.changing - _changing_in(entry[2]) and outline not in self._watched_twice:
+                self._watched_twice.add(outline)
+                return None
             self._saved.remove(entry)
             if entry[2] is None:
                 return self._make(request, dataclasses.replace(self.arguments, strategy="channels_last"), None)
@@ -350,8 +354,12 @@ def _workload(model: nn.Module, method: str, args: tuple, kwargs: dict[str, Any]
 
 
 def _changing(plan: InstalledPlan) -> set[str]:
+    return _changing_in(plan.record or {})
+
+
+def _changing_in(record: dict[str, Any]) -> set[str]:
     """Return the modules that stay in Python because they changed some state, or gave a warning."""
-    entries = ((plan.record or {}).get("structure") or {}).get("untraced", ())
+    entries = (record.get("structure") or {}).get("untraced", ())
     return {entry["module"] for entry in entries if entry["reason"].startswith(("changes ", "logs ", "issues "))}
 
 

@@ -33,6 +33,7 @@ class Request:
         refusal: Why it cannot be planned, or None.
         watched: What its one whole run showed.
         repeats_whole: Whether the whole call is profiled and raced, rather than only its ``graph_calls``.
+        fills_caches: Whether the model's first call fills caches, so that ``workload`` has a copy that has made one.
     """
 
     workload: Workload
@@ -43,6 +44,7 @@ class Request:
     refusal: str | None = None
     watched: Watched = field(default_factory=Watched)
     repeats_whole: bool = False
+    fills_caches: bool = False
 
     @property
     def graph_calls(self) -> Workload:

@@ -101,6 +101,16 @@ def initialize_lazy(requests: Sequence[Request]) -> None:
             raise inputs.rejection(error, workload.device, workload.arguments) from error
 
 
+def _watched(request: Request) -> Request:
+    """Return a call with what watching it shows. If it only fills caches of its own, the call after it is planned."""
+    watched, used = request.workload.watch()
+    if watched.changing and not (watched.has_effects or request.workload.training):
+        workload = dataclasses.replace(request.workload, model=used)
+        if not (again := workload.watch()[0]).changing:
+            return dataclasses.replace(request, workload=workload, watched=again, fills_caches=True)
+    return dataclasses.replace(request, watched=watched)
+
+
 def accepted(requests: Sequence[Request], arguments: Arguments) -> list[Request]:
     """Watch each call once on a copy, and return them with a ``refusal`` on those that failed.
 
@@ -115,9 +125,9 @@ def accepted(requests: Sequence[Request], arguments: Arguments) -> list[Request]
             found.append(dataclasses.replace(request, refusal=verdicts.LEFT_FOR_LATER))
             continue
         try:
-            watched = request.workload.watch()
-            repeats_whole = arguments.repeats_effects or not watched.has_effects
-            request = dataclasses.replace(request, watched=watched, repeats_whole=repeats_whole)
+            request = _watched(request)
+            repeats_whole = arguments.repeats_effects or not request.watched.has_effects
+            request = dataclasses.replace(request, repeats_whole=repeats_whole)
         except InputError as error:
             logger.info("a call of %s cannot be planned: %s", request.workload.method, error)
             cause = verdicts.why_unplanned(error.__cause__)

@@ -76,6 +76,7 @@ def _installed(results: Sequence[ModeResult], settings: Settings, progress: Prog
         methods=frozenset(result.traced.workload.method for result in results),
         untraced=frozenset(entry.module for result in results for entry in result.traced.capture.untraced),
         record=optimize_record(results, after, settings.strategy, start),
+        fills_caches=any(result.traced.request.fills_caches for result in results),
     )
 
 

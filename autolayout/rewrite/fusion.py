@@ -8,19 +8,19 @@ from typing import Any
 
 from torch import fx, nn
 
-from autolayout.capture.operators import SIZES, names
-from autolayout.capture.program import expect, info
+from autolayout.capture.operators import names
+from autolayout.capture.program import expect, info, outline, tensor_meta
 from autolayout.layers.code import Named
 from autolayout.layers.implementation import FusionGroup
 from autolayout.layers.partition import Layer, Partition
-from autolayout.layers.rules import kind
+from autolayout.layers.rules import CASTS, SIZE_READS, VIEWS, kind
 from autolayout.plan.records import Choice
 from autolayout.weights.cache import WeightCache
 
 _CATS = names("cat concat")
-_VIEWS = _CATS | names("to_channels_last to_layout permute transpose reshape view flatten split chunk getitem")
+_MOVES = _CATS | VIEWS | names("contiguous")
 _ARITHMETIC_HOMES = ("_operator", "math")
-_ARITHMETIC = (expect, max, min, int, float, bool, len, abs, round)
+_ARITHMETIC = (expect, outline, max, min, int, float, bool, len, abs, round)
 
 
 def offer(
@@ -51,6 +51,20 @@ def _is_harmless(layer: Layer) -> bool:
     return not any(info(node).writes or info(node).effect or info(node).opaque for node in layer.nodes)
 
 
+def _is_idle_cast(node: fx.Node, layer: Layer) -> bool:
+    """Return whether a node is a cast that returns its input, whatever strides that has."""
+    if kind(node) not in CASTS or len(layer.nodes) > 1 or not node.kwargs.keys() <= {"dtype", "device"}:
+        return False
+    cast = layer.output
+    return info(cast).aliases[:1] == (0,) and tensor_meta(cast) == tensor_meta(cast.args[0]) and len(cast.args) < 4
+
+
+def _ends_a_stretch(node: fx.Node) -> bool:
+    """Return whether a node makes a tensor. A ``cat`` does so in channels_last at no cost, if that is asked of it."""
+    made = node.all_input_nodes[0] if kind(node) == "to_channels_last" else node
+    return "join" in node.meta or kind(made) in _CATS
+
+
 def may_follow(node: fx.Node, members: dict[fx.Node, None], partition: Partition) -> bool:
     """Return whether a node that is no kernel may lie inside a stretch."""
     if kind(node) == "to_channels_last":
@@ -63,10 +77,13 @@ def may_follow(node: fx.Node, members: dict[fx.Node, None], partition: Partition
     if not _is_harmless(layer) or "out" in node.kwargs:
         return False
     if not layer.shape_only:
-        return kind(node) in _VIEWS
+        is_free = layer.barrier is None or not layer.barrier.final
+        return is_free and (kind(node) in _MOVES or _is_idle_cast(node, layer))
     # Its result must depend on its arguments alone, since it may be computed once for many calls.
     return (
-        kind(node) in SIZES or node.target in _ARITHMETIC or getattr(node.target, "__module__", "") in _ARITHMETIC_HOMES
+        kind(node) in SIZE_READS
+        or node.target in _ARITHMETIC
+        or getattr(node.target, "__module__", "") in _ARITHMETIC_HOMES
     )
 
 
@@ -80,10 +97,10 @@ def may_run_first(node: fx.Node, members: dict[fx.Node, None], partition: Partit
 
 def _replace(graph: fx.Graph, nodes: list[fx.Node], join: Callable[..., Any] | None, partition: Partition) -> None:
     """Put one call in the place of some nodes. Views and conversions after the last kernel are left where they are."""
-    while nodes and "join" not in nodes[-1].meta and kind(nodes[-1]) not in _CATS:
+    while nodes and not _ends_a_stretch(nodes[-1]):
         nodes.pop()
     kernels = [node for node in nodes if "join" in node.meta]
-    if join is None or len(nodes) < 2:
+    if join is None or len(nodes) < 2 or not kernels:
         return
     inside = set(nodes)
     inputs = tuple(dict.fromkeys(value for node in nodes for value in node.all_input_nodes if value not in inside))

@@ -22,11 +22,12 @@ from autolayout.guards.fast_check import FastCheck
 from autolayout.rewrite import listeners, saved_tensors
 from autolayout.rewrite.dispatcher import Dispatcher, repeat
 from autolayout.rewrite.fallbacks import FallbackLog, Refusal
-from autolayout.rewrite.methods import MethodStandIn, ModelCall, current_call, install_stand_in
+from autolayout.rewrite.methods import MethodStandIn, ModelCall, current_call, install_stand_in, own_code_only
 from autolayout.rewrite.variant import Runner, Variant
 
 TABLE = "_autolayout_plans"  # on an optimized model's class
 NO_PLAN = Refusal("no plan has been made for this kind of call")
+_FILLS_CACHES = "it was the first call, which fills the caches that the graph reads"
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -39,12 +40,14 @@ class InstalledPlan:
         methods: The model's methods that were planned.
         untraced: The paths of the modules that are known to stay in Python.
         record: The JSON report.
+        fills_caches: Whether its graphs fit only after a first call of the model's own code has filled some caches.
     """
 
     variants: tuple[Variant, ...]
     methods: frozenset[str] = frozenset({"forward"})
     untraced: frozenset[str] = frozenset()
     record: dict[str, Any] | None = None
+    fills_caches: bool = False
 
 
 class Planner(Protocol):
@@ -88,7 +91,7 @@ class PlanTable:
         self.fx_state: dict[str, Any] = {}  # what a GraphModule would keep among its attributes
         self._unplanned: dict[int, nn.Module] = {}  # convolutions that no plan knows of
         self._tree: FastCheck | None = None  # holds while the submodules' stand-ins are up to date
-        self._calls_submodules = False
+        self._calls_submodules = self._has_empty_caches = False
 
     def set_plans(self, plans: Sequence[InstalledPlan]) -> None:
         """Use these plans from the next call on. Those that were in use keep their prepacked weights."""
@@ -103,6 +106,7 @@ class PlanTable:
                 groups[id(module), variant.program.method].append(runner)
         with REBUILDING:
             self.dispatchers = {key: Dispatcher(runners, self.dispatchers.get(key)) for key, runners in groups.items()}
+            self._has_empty_caches |= any(plan.fills_caches and plan not in self.plans for plan in plans)
             self.plans, self._tree = tuple(plans), None
             self._calls_submodules = any(v.program.module and not v.is_part for plan in plans for v in plan.variants)
         if self.in_place and plans:
@@ -176,6 +180,10 @@ class PlanTable:
                 return outcome
             if outcome.planned:
                 return listeners.run_outside_graph(outcome.reason, method.run_own_code, args, kwargs)
+            if self._has_empty_caches and not torch.is_grad_enabled():
+                self._has_empty_caches = False
+                with own_code_only():
+                    return listeners.run_outside_graph(_FILLS_CACHES, method.run_own_code, args, kwargs)
             if self.plans or method.name != "forward":
                 self.prepare_submodules()
             if self.planner is not None and self.planner.is_planning and outcome.plannable:

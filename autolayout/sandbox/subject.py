@@ -24,6 +24,7 @@ from autolayout.sandbox.generators import own_draws
 from autolayout.sandbox.inputs import entry_point, rejection
 from autolayout.sandbox.process import keep_batch_norm_local, no_collectives, release_memory
 
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _LARGE_MODEL = 1_000_000  # parameters
 
 
@@ -148,11 +149,14 @@ class Workload:
         with self._may_be_rejected():
             self.step(self.copy() if model is None else model, self.sample())
 
-    def watch(self) -> Watched:
-        """Watch one step of a copy. That is the only run of any code with effects. Raises as ``try_once`` does."""
+    def watch(self) -> tuple[Watched, nn.Module]:
+        """Watch one step of a copy, and return that copy too. It is the only run of any code with effects.
+
+        Raises as ``try_once`` does.
+        """
         with self._may_be_rejected():
             model, sample = self.copy(), self.sample()
-            watch = Watch(model, self.device)
+            watch = Watch(model, self.device, _own_dicts(model, self.model))
             with self.ambient(), own_draws(is_first_run=True):
                 output = watch.call(
                     self.method, None if self.method == "forward" else getattr(model, self.method), *sample
@@ -161,7 +165,16 @@ class Workload:
         if self.training:
             with self._may_be_rejected():
                 _backward(output, [*model.parameters(), *tensors_in(sample)], _plain_gradient)
-        return watched
+        return watched, model
+
+
+def _own_dicts(copy: nn.Module, model: nn.Module) -> list[dict]:
+    """Return the empty dicts among the attributes of a copy's modules, which a first call may fill as caches."""
+    shared = {id(value) for module in model.modules() for value in vars(module).values()}
+    values = [
+        value for module in copy.modules() for name, value in vars(module).items() if name not in _OF_EVERY_MODULE
+    ]
+    return [value for value in values if type(value) is dict and not value and id(value) not in shared]
 
 
 def _plain_gradient(output: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,7 @@ from torch import nn
 
 from autolayout import devices, private
 from autolayout.core.locks import REBUILDING
+from autolayout.core.prefetch import prefetcher
 from autolayout.weights import memory
 from autolayout.weights.prepacked import PrepackedWeight, Reading
 
@@ -58,9 +59,11 @@ class _Watch:
             elif weight.keeps_changing and reading.can_watch:
                 self.sampled += memory.pieces_of(reading.aliases, _SAMPLED_BYTES)
         self._has_same_bytes = memory.comparison(pieces, digests)
+        self._prefetch = prefetcher([*self._storages, *self._tensors])
 
     def holds(self) -> bool:
         """Return whether every value is up to date. Memory is read only once it is known to be where it was."""
+        self._prefetch()
         return (
             list(map(private.address, self._tensors)) == self._addresses
             and list(map(len, self._storages)) == self._sizes

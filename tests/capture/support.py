@@ -53,7 +53,7 @@ def captured(model, *args, **kwargs):
     """Return a stand-in that runs the captured graphs, and the Capture."""
     device = torch.device("cpu")
     workload = Workload(model, (args, kwargs), device, None, "training" if model.training else "inference")
-    watched = workload.watch()
+    watched, _ = workload.watch()
     capture = watched.capture
     if watched.calls:
         capture = capture.with_traced(record(workload.copy, watched.calls, device, {}, lambda: random_state(device)))

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import pickle
 import sys
 import threading
 import warnings
@@ -151,6 +152,45 @@ def test_code_with_effects_runs_once_for_each_call_and_at_most_once_for_the_samp
     for seed in range(4):
         same(train if training else infer, fast, twin, seed)
     assert [2] * (8 + len(sample)) == SEEN and table_of(fast).plans
+
+
+class Cached(Model):
+    def __init__(self):
+        super().__init__()
+        self.table, self.cache = nn.Parameter(torch.randn(4)), {}
+
+    def forward(self, x):
+        if "gain" not in self.cache:
+            self.cache["gain"] = self.table.sum()
+        return super().forward(x) * self.cache["gain"]
+
+
+@pytest.mark.parametrize("is_pickled", [False, True])
+def test_a_sample_is_planned_for_the_calls_after_the_one_that_fills_a_cache(is_pickled):
+    model = Cached().eval()
+    twin, fast = copy.deepcopy(model), autolayout.optimize(model, image(), strategy="channels_last", plan_after=None)
+    assert model.cache == {} and not autolayout.report_of(fast).data["structure"]["untraced"]
+    if is_pickled:
+        fast = pickle.loads(pickle.dumps(fast))
+    for seed in range(3):
+        same(infer, fast, twin, seed)
+    with autolayout.coverage() as seen:
+        torch.no_grad()(infer)(fast)
+    assert seen.optimized == seen.total > 0 and autolayout.fallbacks(fast) == {}
+    for each in (fast, twin):
+        each.cache["gain"].mul_(2)
+    same(infer, fast, twin, 4)
+
+
+def test_a_cache_outside_the_model_is_filled_only_once_for_a_sample():
+    class Shared(Model):
+        def forward(self, x):
+            SEEN.append(len(x))
+            return super().forward(x) * len(SEEN)
+
+    SEEN.clear()
+    autolayout.optimize(Shared().eval(), image(), strategy="channels_last", plan_after=None)
+    assert SEEN == [2]
 
 
 def test_a_cache_that_the_first_call_fills_costs_only_the_first_plan():

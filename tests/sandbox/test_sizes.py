@@ -43,7 +43,7 @@ def test_a_batch_that_indices_may_point_into_only_grows():
 
 def graph_calls(model, x):
     whole = workload(model, x)
-    return whole.only(whole.watch().calls)
+    return whole.only(whole.watch()[0].calls)
 
 
 def shapes(calls):

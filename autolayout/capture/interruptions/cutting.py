@@ -44,7 +44,8 @@ class Cuts:
 
     statements: dict[tuple[str, str], tuple[Method, set[int]]] = field(default_factory=dict)
     hooks: dict[tuple[str, str], tuple[HookUse, SourceLine | None]] = field(default_factory=dict)
-    have_effects: bool = False  # False if all are asserts
+    have_output: bool = False
+    written: set[int] = field(default_factory=set)  # the ids of the containers that they may store to
 
 
 def _is_leaf(value: Any) -> bool:
@@ -144,7 +145,8 @@ class Cutter:
         tracer.mutations.may_have_changed = True
         tracer.operations += 1
         tracer.frame.interruptions.append(footprint)
-        self.cuts.have_effects |= footprint.has_output or bool(footprint.writes)
+        self.cuts.have_output |= footprint.has_output
+        self.cuts.written.update(id(place.owner) for place, _ in footprint.writes)
         return True
 
     def _cut(self, name: str, method: Method, index: int, module: nn.Module, frame: FrameType) -> bool:

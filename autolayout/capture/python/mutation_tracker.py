@@ -7,6 +7,7 @@ an object before any write to it. Between module calls it looks for changes, and
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -168,9 +169,9 @@ class MutationTracker:
         self.time += 1
         return self.time
 
-    def may_outlast(self, model: nn.Module) -> bool:
-        """Return whether the run may have changed anything but attributes of the model's own modules."""
-        changed = self._histories.keys() - {id(original_of(module)) for module in model.modules()}
+    def may_outlast(self, model: nn.Module, own: Collection[object] = ()) -> bool:
+        """Return whether the run may have changed anything but attributes of the model's modules, and ``own``."""
+        changed = self._histories.keys() - {*(id(original_of(module)) for module in model.modules()), *map(id, own)}
         return any(map(self._histories.get, changed)) or any(entry.info.problem for entry in self._entries.values())
 
     def changes_in(self, walk: Walk, names: set[str], entered: int, left: int, undone: bool = False) -> list[Change]:

@@ -8,15 +8,16 @@ The ``training`` package holds the layers that run under autograd. ``abi`` decla
 ``tensors`` checks each tensor first, and ``library`` makes the call.
 """
 
-from autolayout.core import layout
+from autolayout.core import layout, prefetch
 from autolayout.implementations.native import training
-from autolayout.implementations.native.ops import moves, norms, pointwise, pools, products, weights
+from autolayout.implementations.native.ops import attention, moves, norms, pointwise, pools, products, weights
 from autolayout.weights import memory
 
 
 def add_entries() -> None:
-    """Register the native implementations, and offer the native hash and transposition to their users."""
+    """Register the native implementations, and offer the native hash, prefetch and transposition to their users."""
     memory.use_hash_kernel(weights.hash_kernel)
+    prefetch.use_kernel(weights.prefetch_kernel)
     layout.use_transposer(moves.transpose)
-    for family in (pointwise, moves, pools, norms, products, training):
+    for family in (pointwise, moves, pools, norms, products, attention, training):
         family.add_entries()

@@ -53,7 +53,18 @@ Hashing = _struct("Hashing", "pointer pieces", "i64 count", "pointer hashes")
 
 # csrc/inference
 ABSOLUTE, ARENA, LIVE_WEIGHTS, FIRST_TENSOR = _enum("ABSOLUTE ARENA LIVE_WEIGHTS FIRST_TENSOR")
-AVERAGE, MAXIMUM, LENGTH = _enum("AVERAGE MAXIMUM LENGTH")
+AVERAGE, MAXIMUM = _enum("AVERAGE MAXIMUM")
+SUM, SUM_OF_SQUARES, GREATEST = _enum("SUM SUM_OF_SQUARES GREATEST")
+MULTIPLY_ADD, SUBTRACT, DIVIDE, GREATER_OF, LESSER_OF, PRELU, SELECT, SQUARE_ROOT, EXPONENTIAL, MAGNITUDE = _enum(
+    "MULTIPLY_ADD SUBTRACT DIVIDE GREATER_OF LESSER_OF PRELU SELECT SQUARE_ROOT EXPONENTIAL MAGNITUDE"
+)
+ADD, SCALE, ALLOW, FILL = _enum("ADD SCALE ALLOW FILL")
+MOST_OPERANDS = _constant("MOST_OPERANDS", 6)
+MOST_INSTRUCTIONS = _constant("MOST_INSTRUCTIONS", 8)
+NO_SOURCE = _constant("NO_SOURCE", -1)
+TILE_FLOATS = _constant("TILE_FLOATS", 2048)
+MATMUL_CHUNK = _constant("MATMUL_CHUNK", 128)
+KEY_CHUNK = _constant("KEY_CHUNK", 96)
 MOST_PIXELS = _constant("MOST_PIXELS", 192)
 MOST_CHUNK_TAPS = _constant("MOST_CHUNK_TAPS", 32)
 MOST_LIVE_PIXELS = _constant("MOST_LIVE_PIXELS", 256)
@@ -67,7 +78,8 @@ GAP = _constant("GAP", 16)
 # fmt: off
 Header = _struct("Header", "i64 images wave threads scratch_offset scratch_size bytes")
 Place = _struct("Place", "i64 base offset image_stride pixel_stride")
-PackedCall = _struct("PackedCall", "pointer kernel", "i64 shared bytes", "Place out in_ second third")
+_TYPES["Places"] = Place * (1 + MOST_OPERANDS)
+PackedCall = _struct("PackedCall", "pointer kernel", "i64 shared bytes", "Places places")
 Extent = _struct("Extent", "i64 depth height width")
 Conv = _struct(
     "Conv", "Extent in_ out stride out_step", "i64 out_origin", "pointer offsets",
@@ -86,7 +98,20 @@ Depthwise = _struct(
     "Depthwise", "Extent in_ out kernel stride padding dilation", "i64 channels members", "pointer weights bias zeros",
     "i64 tile", "Activation activation",
 )
-Elementwise = _struct("Elementwise", "i64 pixels channels slopes", "Activation activation")
+Instruction = _struct("Instruction", "i64 operation a b c", "Activation activation")
+Elementwise = _struct("Elementwise", "i64 rank operands instructions rows columns", "pointer sizes strides program")
+Reduce = _struct(
+    "Reduce", "i64 reduction outputs terms columns across chunk block", "pointer sources targets offsets",
+    "double divisor",
+)
+Table = _struct("Table", "pointer offsets", "i64 count adjacent")
+Matrices = _struct("Matrices", "pointer starts", "Table rows columns")
+Matmul = _struct("Matmul", "i64 count blocks rows", "Matrices out left right")
+Adjustment = _struct("Adjustment", "i64 kind", "double fill", "Matrices operand")
+Attention = _struct(
+    "Attention", "i64 count blocks is_causal masked_is_zero", "double scale", "Matrices out queries keys values",
+    "i64 adjustment_count", "pointer adjustments",
+)
 Gather = _struct("Gather", "Extent out", "i64 channels channel_step", "pointer offsets", "double fill")
 GroupNorm = _struct("GroupNorm", "i64 pixels channels chunk groups", "double eps", "pointer gain offset")
 Interleave = _struct("Interleave", "i64 pixels channels")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -56,10 +57,11 @@ class NativeLayer:
         # Not a method: a Region that held this object would make a cycle, and delay freeing the weights.
         self.through_torch = functools.partial(_through_torch, site, prepacked, uncached)
         self._inputs, self._section = len(site.inputs), site.cache_section
+        self._dtype = site.output.dtype
 
     def step(self, operands: tuple[int, ...]) -> RegionStep:
         """Return it as a step that takes the values with these numbers."""
-        return RegionStep(operands, self.plan, self.through_torch, self.prepacked, self._section)
+        return RegionStep(operands, self.plan, self.through_torch, self.prepacked, self._section, self._dtype)
 
     @functools.cached_property
     def _alone(self) -> Region:
@@ -95,6 +97,11 @@ def needs_float32(tensors: Iterable[TensorMeta | None]) -> str | None:
     return None if all(meta is None or meta.dtype == torch.float32 for meta in tensors) else "it is for float32 only"
 
 
+def in_float32(site: Site) -> TensorMeta:
+    """Return a site's result as the kernels compute it."""
+    return dataclasses.replace(site.output, dtype=torch.float32)
+
+
 def too_small(site: Site) -> str | None:
     """Return the reason to decline a layer that only moves data, if it moves too little to repay a Function."""
     if max(math.prod(site.input.shape), math.prod(site.output.shape)) < FEWEST_FLOATS:
@@ -109,13 +116,14 @@ def too_large(geometry: Geometry) -> str | None:
     return None
 
 
-def check(site: Site) -> str | None:
-    """Return the reason to decline a site in inference, or None."""
+def check(site: Site, any_rank: bool = False, masks: Collection[Any] = ()) -> str | None:
+    """Return the reason to decline a site in inference, or None. ``masks`` lists the nodes that may hold booleans."""
     nodes = {value for node in site.nodes for value in (node, *node.all_input_nodes)}
-    meta = [value for node in nodes for value in values_in(info(node).value) if isinstance(value, TensorMeta)]
-    if reason := needs_float32(meta):
+    values = [value for node in nodes if node not in masks for value in values_in(info(node).value)]
+    # Under autocast the kernels still compute in float32, and a result is rounded only where it leaves them.
+    if reason := needs_float32(meta for meta in values if isinstance(meta, TensorMeta) and meta.dtype != site.autocast):
         return reason
-    if not 2 <= len(site.input.shape) <= 5:
+    if not (any_rank or 2 <= len(site.input.shape) <= 5):
         return "it is for tensors with 2 to 5 axes"
     has_weights = any(tensor_meta(node) and node not in site.nodes and node not in site.inputs for node in nodes)
     return needs_cache(site) if has_weights else None

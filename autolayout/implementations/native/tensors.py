@@ -7,6 +7,7 @@ torch, which computes with them or explains why it cannot.
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,22 +16,32 @@ from autolayout import devices
 from autolayout.core.arguments import PLAIN_TENSORS
 from autolayout.core.layout import channels_last, dense_strides, span_of
 
+# A region takes these too, as float32 copies: masks, and what autocast makes.
+CONVERTIBLE = (torch.float32, torch.bool, torch.bfloat16, torch.float16)
 _CPU = devices.HOST.device
 _span_of = functools.lru_cache(maxsize=1024)(span_of)
 # Unlike data_ptr, const_data_ptr (torch 2.12 and newer) leaves a copy-on-write tensor uncopied.
 _const_data_ptr = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: Any, dtypes: Collection[torch.dtype] = (torch.float32,)) -> bool:
     """Return whether a value is a float32 tensor on the CPU whose memory holds all its elements, just as they read."""
-    if type(value) not in PLAIN_TENSORS or value.dtype is not torch.float32 or value.device != _CPU or value.is_neg():
+    if type(value) not in PLAIN_TENSORS or value.dtype not in dtypes or value.device != _CPU or value.is_neg():
         return False
     try:
         span = _span_of(value.shape, value.stride())
-        has_room = value.untyped_storage().nbytes() >= 4 * (value.storage_offset() + span)
+        has_room = value.untyped_storage().nbytes() >= value.itemsize * (value.storage_offset() + span)
         return has_room and (_const_data_ptr(value) != 0 or not span)
     except RuntimeError:  # it is sparse, nested, oneDNN's, a batch of gradients, or a wrapper from torch.func
         return False
+
+
+def in_float32(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor in float32, with exactly its own strides."""
+    if tensor.dtype is torch.float32:
+        return tensor
+    memory = tensor.as_strided((_span_of(tensor.shape, tensor.stride()),), (1,))
+    return memory.float().as_strided(tensor.shape, tensor.stride())
 
 
 def is_vector(value: Any, length: int) -> bool:

@@ -103,7 +103,12 @@ def _find_convolution(graph: GraphView, node: fx.Node) -> Match | None:
 
 
 def _find_norm(graph: GraphView, node: fx.Node) -> Match | None:
-    if graph.training or node.target is not F.batch_norm or node not in graph.images:
+    return norm_at(graph, node) if node in graph.images else None
+
+
+def norm_at(graph: GraphView, node: fx.Node) -> Match | None:
+    """Match a BatchNorm in inference as a FusedConv without a weight. Its input need not be a batch of images."""
+    if graph.training or node.target is not F.batch_norm:
         return None
     x, image = argument(node, 0, "input"), tensor_meta(node)
     step = image and _step(graph, node, x, image)

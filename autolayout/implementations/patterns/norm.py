@@ -106,7 +106,15 @@ def _find(
     graph: GraphView,
     node: fx.Node,
 ) -> Match | None:
-    fused = read(graph, node) if node in graph.images else None
+    return _match(read(graph, node), activations, graph, node) if node in graph.images else None
+
+
+def group_norm_at(activations: Collection[str], graph: GraphView, node: fx.Node) -> Match | None:
+    """Match a ``GROUP`` or ``INSTANCE`` FusedNorm whose input need not be a batch of images."""
+    return _match(_group_norm(graph, node), activations, graph, node)
+
+
+def _match(fused: FusedNorm | None, activations: Collection[str], graph: GraphView, node: fx.Node) -> Match | None:
     if fused is None or graph.is_fixed(fused.input) or not is_number(fused.eps):
         return None
     if not (graph.is_constant(fused.weight) and graph.is_constant(fused.bias)):

@@ -12,7 +12,7 @@ from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.ops import convolution, moves, pools
 from autolayout.implementations.native.ops.weights import ConvolutionWeights
 from autolayout.implementations.native.planner import executable
-from autolayout.implementations.native.planner.builder import elementwise
+from autolayout.implementations.native.planner.elementwise import elementwise
 from autolayout.implementations.native.planner.region import Region, RegionStep
 from autolayout.implementations.native.planner.values import new_tensor
 from autolayout.implementations.patterns.epilogue import Epilogue
@@ -259,14 +259,6 @@ def test_pooling(data, sizes, extent, run):
     got = operator(pools._PLANNERS[name], x, *args, may_decline=is_small_volume, **kwargs)
     if got is not None:
         assert_like(got, want)
-
-
-@examples(100)
-@given(st.tuples(st.integers(1, 3), channels), extents, st.sampled_from([0, 1, 2]), st.booleans(), runs)
-def test_reductions_over_the_spatial_axes(sizes, extent, reduction, keepdim, run):
-    x, axes = images(run, *sizes, *extent), list(range(2, 2 + len(extent)))
-    want = (torch.mean, torch.amax, torch.linalg.vector_norm)[reduction](x.double(), dim=axes, keepdim=keepdim)
-    assert_like(natively(lambda b, x: pools._reduce(reduction, b, b.operand(x), axes, keepdim), x), want)
 
 
 @examples(150)

@@ -49,6 +49,7 @@ def test_each_struct_has_the_fields_of_the_c_in_their_order():
     assert {f"al_size_of_{name}" for name in names} == {name for name in abi.EXPECTED if "size_of" in name}
     for name in names:
         body = re.sub(r"\(\*(\w+)\)\(.*\)", r"\1", bodies[name])  # a pointer to a function
+        body = re.sub(r"\[.*\]", "", body)  # an array
         assert [field.rstrip("_") for field, _ in getattr(abi, name)._fields_] == re.findall(r"(\w+)[,;]", body)
 
 

@@ -118,12 +118,12 @@ def test_norms_over_every_tail_size(channels):
 
 
 def test_a_layer_that_declines_a_size_runs_through_torch_and_the_rest_stays_native():
-    model = Around(lambda m, a, b: F.max_pool2d(a, 3, 2) + F.adaptive_avg_pool2d(b, (5, 5))).eval()
-    fast, x = forced(model, image(2, 3)), torch.randn(2, 3, 12, 4)  # here the sum broadcasts along one axis
+    model = Around(lambda m, a, b: F.max_pool2d(a, 3, 2) + (b - b.mean(0))[:, :, :5, :5]).eval()
+    fast, x = forced(model, image(1, 3)), image(2, 3)  # with two images, the mean mixes them
     assert_same(fast, model, x)
     with torch.no_grad():
         counts = operators(fast, x)
-        assert (counts[region.LABEL], counts["aten::add"], counts["aten::convolution"]) == (2, 1, 0)
+        assert (counts[region.LABEL], counts["aten::mean"], counts["aten::convolution"]) == (2, 1, 0)
         with pytest.raises(RuntimeError, match="must match the size"):
             fast(image(2, 3, 20))
 

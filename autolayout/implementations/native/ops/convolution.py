@@ -11,7 +11,9 @@ import numpy as np
 from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.ops import moves
 from autolayout.implementations.native.ops.weights import ConvolutionWeights, Phase
-from autolayout.implementations.native.planner.builder import Builder, KernelCall, WorkSize, elementwise
+from autolayout.implementations.native.planner.builder import Builder
+from autolayout.implementations.native.planner.calls import KernelCall, WorkSize
+from autolayout.implementations.native.planner.elementwise import elementwise
 from autolayout.implementations.native.planner.values import (
     Buffer,
     Declined,
@@ -181,7 +183,8 @@ def _add_phase(
         weight_count, reuse = 4 * weight_count, pixels // 16
     rereads = reuse < _ENOUGH_USES and weight_count > _CACHED_WEIGHTS
     underfills = pixels < 6 and (builder.batch or 0) >= 16  # as when each row of a matrix counts as an image
-    builder.calls.append(KernelCall(buffers, arguments, shared=rereads or underfills))
+    could_add = buffers[2] is None and not activation.kind
+    builder.calls.append(KernelCall(buffers, arguments, rereads or underfills, could_add))
 
 
 def _add_depthwise(

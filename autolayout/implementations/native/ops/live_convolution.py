@@ -12,7 +12,8 @@ from autolayout import private
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.ops.convolution import CHUNK, parts_for, taps_inside
 from autolayout.implementations.native.ops.weights import suits_depthwise
-from autolayout.implementations.native.planner.builder import Builder, KernelCall, WorkSize
+from autolayout.implementations.native.planner.builder import Builder
+from autolayout.implementations.native.planner.calls import KernelCall, WorkSize
 from autolayout.implementations.native.planner.values import (
     Declined,
     PlannedTensor,
@@ -157,5 +158,6 @@ def convolve_live(
 
     buffers = out.buffer, x.buffer, None if residual is None else residual.buffer, builder.live_record()
     is_large = taps * depth * weights.outputs > _SHARED_WEIGHTS
-    builder.calls.append(KernelCall(buffers, arguments, shared=is_large and 2 * pixels <= abi.MOST_LIVE_PIXELS))
+    is_shared = is_large and 2 * pixels <= abi.MOST_LIVE_PIXELS
+    builder.calls.append(KernelCall(buffers, arguments, is_shared, could_add=residual is None and not activation.kind))
     return out

@@ -11,9 +11,12 @@ import torch
 from torch import fx
 
 from autolayout import private
+from autolayout.capture.program import info
 from autolayout.implementations.aten import shuffle
 from autolayout.implementations.native import abi, layer, library, tensors
-from autolayout.implementations.native.planner.builder import Builder, KernelCall, Offsets
+from autolayout.implementations.native.ops import assembly, general
+from autolayout.implementations.native.planner.builder import Builder, Offsets
+from autolayout.implementations.native.planner.calls import KernelCall
 from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, in_3d, new_tensor
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
@@ -225,21 +228,36 @@ PLANNERS: dict[str, Callable[..., PlannedTensor]] = {
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:
-    """Match padding, nearest or linear resizing, a shuffle, or ``contiguous``."""
+    """Match padding, nearest or linear resizing, a shuffle, ``roll``, ``stack`` or ``contiguous``."""
     if kind(node) == "interpolate":
         mode = argument(node, 3, "mode", "nearest")
         if mode not in ("nearest", "nearest-exact", *_LINEAR) or argument(node, 6, "antialias", False):
             return None
     if graph.training:
         return None
-    return layer.find_operator(PLANNERS, graph, node) or shuffle.PATTERN.find(graph, node)
+    found = layer.find_operator(PLANNERS, graph, node) or shuffle.PATTERN.find(graph, node)
+    if kind(node) == "pad" and (found is None or _pads_channels(node)):
+        return (
+            general.find(assembly.PLANNERS, graph, node)
+            if argument(node, 2, "mode", "constant") == "constant"
+            else None
+        )
+    return found or general.find(assembly.PLANNERS, graph, node)
+
+
+def _pads_channels(node: fx.Node) -> bool:
+    return len(argument(node, 1, "pad")) > 2 * (len(info(node).value.shape) - 2)
 
 
 def _check(site: Site) -> str | None:
+    if isinstance(site.detail, general.Operator):
+        return general.check(site)
     return layer.check(site) or (shuffle.check(site) if len(site.nodes) > 1 else None)
 
 
 def _build(site: Site) -> layer.NativeLayer:
+    if isinstance(site.detail, general.Operator):
+        return general.build(site)
     if len(site.nodes) == 1:
         return layer.build_operator(site)
     groups, is_shuffle = site.detail, shuffle.size_check(site)
@@ -255,5 +273,5 @@ def _build(site: Site) -> layer.NativeLayer:
 
 def add_entries() -> None:
     """Register this file's implementation."""
-    pattern = Pattern("padding, resizing, or a pixel or channel shuffle", _find)
-    layer.add("native_move", pattern, _build, "Pads, resizes or shuffles inside a native region.", check=_check)
+    pattern = Pattern("padding, resizing, a shuffle, roll or stack", _find)
+    layer.add("native_move", pattern, _build, "Pads, resizes or rearranges inside a native region.", check=_check)

@@ -10,20 +10,26 @@ import torch.nn.functional as F
 from torch import fx
 
 from autolayout.capture.program import tensor_meta
+from autolayout.core.layout import channels_last
 from autolayout.implementations.native import abi, layer, library
+from autolayout.implementations.native.ops.general import is_near_a_layer
+from autolayout.implementations.native.ops.pointwise import along_channels
 from autolayout.implementations.native.ops.products import with_any_activation
 from autolayout.implementations.native.ops.weights import Vectors
-from autolayout.implementations.native.planner.builder import Builder, KernelCall, elementwise
+from autolayout.implementations.native.planner import broadcasting
+from autolayout.implementations.native.planner.builder import Builder
+from autolayout.implementations.native.planner.calls import KernelCall
+from autolayout.implementations.native.planner.elementwise import Expression, elementwise
+from autolayout.implementations.native.planner.strided import Computed, Strided
 from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, divide_up, new_tensor
 from autolayout.implementations.patterns import conv as conv_patterns
 from autolayout.implementations.patterns import norm as norm_patterns
 from autolayout.implementations.patterns.folding import fold
 from autolayout.implementations.patterns.fused import has_finite_norm, needs_cache
 from autolayout.layers.implementation import GraphView, Match, Pattern
-from autolayout.layers.rules import argument
+from autolayout.layers.rules import NORMS, argument, kind
 from autolayout.layers.site import Site
 
-_GROUP_NORMS = norm_patterns.group_norm_pattern(abi.ACTIVATIONS)
 _CHUNK_FLOATS = 8192  # read once for all of a chunk's channels, so they should fit the first-level cache
 
 
@@ -39,7 +45,10 @@ def _find(graph: GraphView, node: fx.Node) -> Match | None:
     if graph.training:
         return None
     if node.target is not F.layer_norm:
-        return with_any_activation(graph, conv_patterns.NORM.find(graph, node)) or _GROUP_NORMS.find(graph, node)
+        if kind(node) not in NORMS or not is_near_a_layer(graph, node):
+            return None
+        frozen = with_any_activation(graph, conv_patterns.norm_at(graph, node))
+        return frozen or norm_patterns.group_norm_at(abi.ACTIVATIONS, graph, node)
     x, shape, eps = argument(node, 0, "input"), argument(node, 1, "normalized_shape"), argument(node, 4, "eps", 1e-5)
     weight, bias = argument(node, 2, "weight"), argument(node, 3, "bias")
     one_axis = isinstance(shape, (list, tuple)) and len(shape) == 1 and type(shape[0]) is int
@@ -64,15 +73,19 @@ def _per_channel(vectors: Vectors, channels: int) -> list[torch.Tensor]:
 
 def _build_batch_norm(site: Site, fused: conv_patterns.FusedConv) -> layer.NativeLayer:
     def derive(*values: Any) -> Vectors | tuple:
-        scale, shift = fold(fused, site.output, iter(values))
+        scale, shift = fold(fused, layer.in_float32(site), iter(values))
         return Vectors(scale, shift) if has_finite_norm(scale) and has_finite_norm(shift) else ()
 
-    def plan(builder: Builder, vectors: Vectors, given: Any) -> PlannedTensor:
-        x = builder.operand(given)
-        scale, shift = map(builder.constant, _per_channel(vectors, x.shape[1]))
-        out = new_tensor(x.shape[0], x.shape[1], x.extent)
-        builder.calls.append(elementwise(out.buffer, x.buffer, scale, shift, abi.activation(fused.epilogue)))
-        return out
+    activation, is_image = abi.activation(fused.epilogue), site.is_image
+
+    def plan(builder: Builder, vectors: Vectors, given: Any) -> Computed:
+        x = builder.numbers(given)
+        scale, shift = [
+            along_channels(given, builder.constant_view(vector, vector.shape)).numbers
+            for vector in _per_channel(vectors, given.shape[1])
+        ]
+        result = broadcasting.compute(builder, Expression(abi.MULTIPLY_ADD, x, scale, shift, activation))
+        return Computed(result, channels_last(given.dim()) if is_image else None)
 
     return layer.NativeLayer(site, plan, site.derived(derive, fused.constants), ignores_layout=True)
 
@@ -110,19 +123,17 @@ def _build_group_norm(site: Site, fused: norm_patterns.FusedNorm) -> layer.Nativ
 
 
 def _build_layer_norm(site: Site, norm: _LayerNorm) -> layer.NativeLayer:
-    def plan(builder: Builder, vectors: Vectors, given: Any) -> PlannedTensor:
-        x = builder.operand(given, last=True)
+    def plan(builder: Builder, vectors: Vectors, given: Any) -> Computed:
+        buffer, x = builder.rows(given)
         if builder.careful:
             raise Declined("it is for finite variances")
-        if x.shape[-1] != norm.channels:
+        if buffer.channels != norm.channels:
             raise Declined("torch refuses this number of channels")
         gain, offset = map(builder.address, _per_channel(vectors, norm.channels))
-        out = new_tensor(x.shape[0], norm.channels, x.extent, last=True)
-        arguments = abi.LayerNorm(
-            pixels=x.buffer.pixels, channels=norm.channels, eps=norm.eps, gain=gain, offset=offset
-        )
-        builder.calls.append(KernelCall((out.buffer, x.buffer), ("al_layer_norm", arguments)))
-        return out
+        out = Buffer(buffer.pixels, buffer.channels)
+        arguments = abi.LayerNorm(pixels=out.pixels, channels=out.channels, eps=norm.eps, gain=gain, offset=offset)
+        builder.calls.append(KernelCall((out, buffer), ("al_layer_norm", arguments)))
+        return Computed(Strided(out, x.axes), tuple(range(len(x.axes))))
 
     return layer.NativeLayer(site, plan, site.derived(_affine, [norm.weight, norm.bias]), ignores_layout=True)
 
@@ -130,7 +141,7 @@ def _build_layer_norm(site: Site, norm: _LayerNorm) -> layer.NativeLayer:
 def _check(site: Site) -> str | None:
     if isinstance(site.detail, _LayerNorm) and site.detail.channels < library.lanes():
         return "it has fewer channels than a vector has lanes"
-    return needs_cache(site) or layer.check(site)
+    return needs_cache(site) or layer.check(site, any_rank=isinstance(site.detail, _LayerNorm))
 
 
 def _build(site: Site) -> layer.NativeLayer:

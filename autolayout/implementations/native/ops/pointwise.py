@@ -1,179 +1,160 @@
-"""Native arithmetic between layers: a multiplication, an addition and an activation, in one pass."""
+"""Native arithmetic and activations, with any broadcasting. Neighbouring ones become one pass over memory."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 
-from autolayout.capture.program import info, tensor_meta
 from autolayout.implementations.native import abi, layer
-from autolayout.implementations.native.ops.weights import Vectors
-from autolayout.implementations.native.planner.builder import Builder, elementwise
-from autolayout.implementations.native.planner.values import Buffer, Declined, Input, PlannedTensor, Shaped, new_tensor
-from autolayout.implementations.patterns.epilogue import NO_EPILOGUE, Epilogue
+from autolayout.implementations.native.ops import general
+from autolayout.implementations.native.planner import broadcasting, strided
+from autolayout.implementations.native.planner.builder import Builder
+from autolayout.implementations.native.planner.elementwise import Expression
+from autolayout.implementations.native.planner.strided import Computed
+from autolayout.implementations.native.planner.values import Declined
 from autolayout.layers.implementation import GraphView, Match, Pattern
-from autolayout.layers.rules import POINTWISE, TOKENS, argument, kind
-from autolayout.layers.site import Site
+from autolayout.layers.rules import argument, kind
 
-_REACH = 4  # pointwise operations in a row that still count as following a Linear or a LayerNorm
-
-
-@dataclass(frozen=True)
-class _Arithmetic:
-    """``activation(x * factor + term)``. Each operand is a node or a number, or None where it is left out."""
-
-    x: fx.Node
-    factor: Any = None
-    term: Any = None
-    epilogue: Epilogue = NO_EPILOGUE
-    slopes: bool = False  # it is PReLU: ``factor`` applies to negative values only
+_EXPONENTS = (1, 2, 3, -1, 0.5, -0.5)
 
 
-def _is_operand(graph: GraphView, value: object, result: fx.Node) -> bool:
-    """Return whether a value is a number, or a tensor that varies over nothing, over channels, or over everything."""
-    meta, whole = tensor_meta(value), tensor_meta(result)
-    if meta is None or whole is None:
-        return type(value) in (int, float)
-    shape = (1,) * (len(whole.shape) - len(meta.shape)) + meta.shape
-    channels = 1 if result in graph.images else len(shape) - 1
-    is_flat = all(size == 1 for axis, size in enumerate(shape) if axis not in (0, channels))
-    if graph.is_fixed(value):  # type: ignore[arg-type]
-        return graph.is_constant(value) and is_flat and shape[0] == 1
-    fits = (shape[0], shape[channels]) == (whole.shape[0], whole.shape[channels])
-    return meta.shape == whole.shape or (is_flat and fits and len(meta.shape) == len(whole.shape))
+def apply(builder: Builder, operation: int, *operands: Any) -> Computed:
+    """Add one operation of csrc/inference/elementwise.c. Each operand is a value, a number, or None."""
+    leaves = [None if operand is None else builder.numbers(operand) for operand in operands]
+    return Computed(broadcasting.compute(builder, Expression(operation, *leaves)))
 
 
-def _operands(graph: GraphView, node: fx.Node | None, name: str) -> tuple[fx.Node, Any] | None:
-    """Return the operands of an add or a mul, starting with one that has the result's shape. None for other nodes."""
-    if node is None or kind(node) != name or len(node.args) != 2 or node.kwargs or node in graph.barriers:
-        return None
-    return _in_order(graph, node, *node.args)
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float))
 
 
-def _has_shape_of(graph: GraphView, value: Any, result: fx.Node) -> bool:
-    """Return whether a value is a tensor of the result's shape that depends on the call."""
-    meta, whole = tensor_meta(value), tensor_meta(result)
-    return meta is not None and whole is not None and meta.shape == whole.shape and not graph.is_fixed(value)
+def _scores_and_other(first: Any, second: Any) -> tuple[Any, Any]:
+    """Return the attention scores that one of two operands is, or None, and the other operand."""
+    if getattr(first, "scores", None) is not None:
+        return first.scores, second
+    return getattr(second, "scores", None), first
 
 
-def _in_order(graph: GraphView, node: fx.Node, first: Any, second: Any) -> tuple[fx.Node, Any] | None:
-    """Return two operands that may change places, starting with one that has the node's shape. None if unsuitable."""
-    for x, other in ((first, second), (second, first)):
-        if _has_shape_of(graph, x, node):
-            return (x, other) if _is_operand(graph, other, node) else None
-    return None
+def multiply(builder: Builder, input: Any, other: Any) -> Computed:
+    """Add ``input * other``, and return its result."""
+    if _is_number(other) and other == 1 and isinstance(input, Computed) and not input.numbers.is_external:
+        broadcasting.check_images(builder, input.numbers)
+        return Computed(input.numbers, scores=input.scores)
+    result, (scores, factor) = apply(builder, abi.MULTIPLY_ADD, input, other), _scores_and_other(input, other)
+    if scores is not None:
+        operand = builder.numbers(factor)
+        result.scores = scores.scaled(factor, operand) if _is_number(factor) else scores.adjusted(abi.SCALE, operand)
+    return result
 
 
-def _as_multiply_add(graph: GraphView, node: fx.Node) -> tuple[fx.Node, Any, Any] | None:
-    """Return a subtraction or an ``addcmul`` as the operands of ``x * factor + term``. None for other nodes."""
-    args: Any = node.args[::-1] if kind(node) == "rsub" else node.args
-    if (kind(node), len(args)) not in (("sub", 2), ("rsub", 2), ("addcmul", 3)) or node.kwargs:
-        return None
-    if node in graph.barriers or not _is_operand(graph, args[0], node):
-        return None
-    if kind(node) == "addcmul":
-        product = _in_order(graph, node, args[1], args[2])
-        return product and (*product, args[0])
-    return (args[1], -1.0, args[0]) if _has_shape_of(graph, args[1], node) else None
+def add(builder: Builder, input: Any, other: Any, *, alpha: Any = 1) -> Computed:
+    """Add ``input + alpha * other``, and return its result."""
+    if alpha != 1:
+        return apply(builder, abi.MULTIPLY_ADD, other, alpha, input)
+    result, (scores, term) = apply(builder, abi.MULTIPLY_ADD, input, None, other), _scores_and_other(input, other)
+    result.scores = scores and scores.adjusted(abi.ADD, builder.numbers(term))
+    return result
 
 
-def _follows_tokens(node: fx.Node, reach: int = _REACH) -> bool:
-    """Return whether a node reads the result of a Linear or a LayerNorm, perhaps through other pointwise operations."""
-    return any(
-        kind(value) in TOKENS or (reach > 1 and kind(value) in POINTWISE and _follows_tokens(value, reach - 1))
-        for value in node.all_input_nodes
-    )
+def _divide(builder: Builder, input: Any, other: Any) -> Computed:
+    if _is_number(other) and (other == 1 or (getattr(input, "scores", None) and 1e-30 < abs(other) < 1e30)):
+        return multiply(builder, input, 1 / other)
+    return apply(builder, abi.DIVIDE, input, other)
+
+
+def _power(builder: Builder, input: Any, exponent: Any) -> Computed:
+    if exponent in (2, 3):
+        square = apply(builder, abi.MULTIPLY_ADD, input, input)
+        return square if exponent == 2 else apply(builder, abi.MULTIPLY_ADD, square, input)
+    root = apply(builder, abi.SQUARE_ROOT if abs(exponent) == 0.5 else abi.MULTIPLY_ADD, input)
+    return root if exponent > 0 else apply(builder, abi.DIVIDE, 1, root)
+
+
+def _addcmul(builder: Builder, input: Any, tensor1: Any, tensor2: Any) -> Computed:
+    return apply(builder, abi.MULTIPLY_ADD, tensor1, tensor2, input)
+
+
+def _masked_fill(builder: Builder, input: Any, mask: Any, value: Any) -> Computed:
+    if not _is_number(value) or torch.finfo(input.dtype).max < abs(value) < float("inf"):
+        raise Declined("torch may refuse its value")
+    result, scores = apply(builder, abi.SELECT, value, input, mask), getattr(input, "scores", None)
+    result.scores = scores and scores.adjusted(abi.FILL, builder.numbers(mask), value)
+    return result
+
+
+def along_channels(x: Any, vector: strided.Strided) -> Computed:
+    """Return a vector, or one number, in the shape in which it broadcasts along a value's second axis."""
+    if x.dim() < 2 or len(vector.axes) > 1 or vector.shape not in ((), (1,), (x.shape[1],)):
+        raise Declined("torch refuses this number of channels")
+    return Computed(vector.with_axes([tuple(vector.dims), *[()] * (x.dim() - 2)]))
+
+
+def _prelu(builder: Builder, input: Any, weight: Any) -> Computed:
+    return apply(builder, abi.PRELU, input, along_channels(input, builder.numbers(weight)))
+
+
+def _glu(builder: Builder, input: Any, dim: int = -1) -> Computed:
+    x = builder.numbers(input)
+    half, rest = divmod(x.shape[dim], 2)
+    parts = [None if rest else strided.narrowed(x, dim % input.dim(), start, half) for start in (0, half)]
+    if parts[0] is None or parts[1] is None:
+        raise Declined("its halves are not views")
+    gate = Expression(abi.MULTIPLY_ADD, parts[1], activation=abi.Activation(abi.ACTIVATIONS.index("sigmoid")))
+    return Computed(broadcasting.compute(builder, Expression(abi.MULTIPLY_ADD, parts[0], gate)))
+
+
+PLANNERS: dict[str, general.Planner] = {
+    "add": add,
+    "mul": multiply,
+    "div": _divide,
+    "true_divide": _divide,
+    "pow": _power,
+    "addcmul": _addcmul,
+    "masked_fill": _masked_fill,
+    "prelu": _prelu,
+    "glu": _glu,
+    "sub": lambda builder, input, other: apply(builder, abi.SUBTRACT, input, other),
+    "rsub": lambda builder, input, other: apply(builder, abi.SUBTRACT, other, input),
+    "rdiv": lambda builder, input, other: apply(builder, abi.DIVIDE, other, input),
+    "maximum": lambda builder, input, other: apply(builder, abi.GREATER_OF, input, other),
+    "minimum": lambda builder, input, other: apply(builder, abi.LESSER_OF, input, other),
+    "clamp_min": lambda builder, input, min: apply(builder, abi.GREATER_OF, input, min),
+    "clamp_max": lambda builder, input, max: apply(builder, abi.LESSER_OF, input, max),
+    "where": lambda builder, condition, input, other: apply(builder, abi.SELECT, input, other, condition),
+    "neg": lambda builder, input: apply(builder, abi.MULTIPLY_ADD, input, -1),
+    "abs": lambda builder, input: apply(builder, abi.MAGNITUDE, input),
+    "exp": lambda builder, input: apply(builder, abi.EXPONENTIAL, input),
+    "square": lambda builder, input: _power(builder, input, 2),
+    "sqrt": lambda builder, input: _power(builder, input, 0.5),
+    "rsqrt": lambda builder, input: _power(builder, input, -0.5),
+    "reciprocal": lambda builder, input: _power(builder, input, -1),
+}
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:
-    # Tokens count only near a layer that is native too, since a lone pass would gain nothing.
-    if graph.training or not tensor_meta(node) or not (node in graph.images or _follows_tokens(node)):
+    if epilogue := layer.activation_of(graph, node, argument(node, 0, "input")):
+        activation = abi.activation(epilogue)
+        operator = general.Operator(lambda builder, *args, **kwargs: _activate(builder, activation, *args, **kwargs))
+        return Match((node,), node, detail=operator) if general.is_suitable(graph, node) else None
+    if kind(node) == "pow" and argument(node, 1, "exponent") not in _EXPONENTS:
         return None
-    x, nodes = argument(node, 0, "input"), [node]
-    if isinstance(x, fx.Node) and not graph.is_fixed(x):
-        if epilogue := layer.activation_of(graph, node, x):
-            return Match((node,), node, detail=_Arithmetic(x, epilogue=epilogue))
-        if kind(node) == "prelu" and node in graph.images and graph.is_constant(slopes := argument(node, 1, "weight")):
-            return Match((node,), node, detail=_Arithmetic(x, slopes, slopes=True))
-    factor = term = None
-    if product := _operands(graph, node, "mul"):
-        x, factor = product
-        user = graph.follow(nodes)
-        addition = _operands(graph, user, "add")
-        if (
-            user is not None
-            and addition
-            and addition[0] is not addition[1]
-            and tensor_meta(user).shape == tensor_meta(node).shape  # type: ignore[union-attr]
-        ):
-            nodes.append(user)
-            term = addition[1] if addition[0] is node else addition[0]
-    elif addition := _operands(graph, node, "add"):
-        x, term = addition
-    elif operands := _as_multiply_add(graph, node):
-        x, factor, term = operands
-    else:
+    if kind(node) == "where" and node.op == "call_method":  # which takes its condition second
         return None
-    epilogue = layer.take_activation(graph, nodes)
-    return Match(tuple(nodes), nodes[-1], detail=_Arithmetic(x, factor, term, epilogue))
+    return general.find(PLANNERS, graph, node)
 
 
-def _broadcast(builder: Builder, x: PlannedTensor, other: object) -> Buffer:
-    value = builder.operand(other, x.last)
-    one_pixel = value.buffer.pixels == 1 and value.buffer.channels == x.buffer.channels
-    if value.shape != x.shape and not (one_pixel and len(value.shape) == len(x.shape)):
-        raise Declined("it broadcasts along other axes")
-    return value.buffer
-
-
-def _by_channel(builder: Builder, x: PlannedTensor, vectors: Vectors, index: int, is_slope: bool) -> Buffer:
-    shape, axis = vectors.shapes[index], -1 if x.last else 1 - len(x.shape)
-    along_channels = shape.numel() == 1 or (len(shape) >= -axis and shape[axis] == shape.numel())
-    tensor = vectors.per_channel(index, x.buffer.channels)
-    if tensor is None or len(shape) > len(x.shape) or not (along_channels or (is_slope and not x.last)):
-        raise Declined("its constant does not run along the channels")
-    return builder.constant(tensor)
-
-
-def _build(site: Site) -> layer.NativeLayer:
-    found: _Arithmetic = site.detail
-    operands, activation = (found.factor, found.term), abi.activation(found.epilogue)
-    places = [site.inputs.index(value) if value in site.inputs else None for value in operands]
-    constants = [value for value, place in zip(operands, places, strict=True) if value is not None and place is None]
-    has_tensors = any(isinstance(value, fx.Node) for value in constants)
-    prepacked = site.derived(Vectors, constants) if has_tensors else None
-    numbers = None if has_tensors else Vectors(*constants)
-    position, is_image = site.inputs.index(found.x), site.is_image
-    # An operation in place keeps its first operand's shape, and torch raises where the other would widen it.
-    targets = [node.args[0] for node in site.nodes if info(node).writes]
-    written = [site.inputs.index(target) for target in targets if target in site.inputs]
-
-    def plan(builder: Builder, weights: Vectors | None, *inputs: Any) -> PlannedTensor:
-        given = inputs[position]
-        x = builder.operand(given, not is_image if isinstance(given, Input) else getattr(given, "last", False))
-        if any(isinstance(inputs[place], Shaped) and inputs[place].shape != x.shape for place in written):
-            raise Declined("torch refuses it")
-        vectors, buffers, used = weights or numbers, [], 0
-        for value, place in zip(operands, places, strict=True):
-            if place is not None:
-                buffers.append(_broadcast(builder, x, inputs[place]))
-            elif value is not None and vectors is not None:
-                buffers.append(_by_channel(builder, x, vectors, used, found.slopes))
-                used += 1
-            else:
-                buffers.append(None)  # type: ignore[arg-type]
-        out = new_tensor(x.shape[0], x.buffer.channels, x.extent, x.last)
-        builder.calls.append(elementwise(out.buffer, x.buffer, buffers[0], buffers[1], activation, found.slopes))
-        return out
-
-    return layer.NativeLayer(site, plan, prepacked, ignores_layout=True)
+def _activate(builder: Builder, activation: abi.Struct, input: Any, *args: Any, **kwargs: Any) -> Computed:
+    return general.activated(builder, input, activation)
 
 
 def add_entries() -> None:
     """Register this file's implementation."""
-    pattern = Pattern("multiply + add + activation, or any of them", _find)
     layer.add(
-        "native_pointwise", pattern, _build, "Multiplies, adds and activates in one pass, inside a native region."
+        "native_pointwise",
+        Pattern("arithmetic + activation, or either", _find),
+        general.build,
+        "Elementwise arithmetic inside a native region, where neighbouring operations share one pass.",
+        check=general.check,
     )

@@ -1,32 +1,24 @@
-"""Native pooling: max, average, adaptive, and reductions over the spatial axes."""
+"""Native pooling: max, average and adaptive. The same implementation takes the reductions."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
-from autolayout.capture.program import tensor_meta, values_in
 from autolayout.implementations.native import abi, layer, library
-from autolayout.implementations.native.planner.builder import Builder, KernelCall, WorkSize
+from autolayout.implementations.native.ops import general, reductions
+from autolayout.implementations.native.planner.builder import Builder
+from autolayout.implementations.native.planner.calls import KernelCall, WorkSize
+from autolayout.implementations.native.planner.strided import as_value
 from autolayout.implementations.native.planner.values import Declined, PlannedTensor, divide_up, in_3d, new_tensor
 from autolayout.layers.implementation import GraphView, Match, Pattern
-from autolayout.layers.rules import argument, kind, per_axis
+from autolayout.layers.rules import per_axis
 from autolayout.layers.site import Site
 
 Windows = tuple[tuple[int, int, int], ...]  # along one axis: where each begins and ends, and what it divides by
-
-
-@dataclass(frozen=True)
-class _Length:
-    """A Euclidean norm over all spatial axes. ``last`` says that the channels come after those."""
-
-    axes: list[int]
-    keepdim: bool
-    last: bool
 
 
 def pooled_length(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> int:
@@ -137,43 +129,12 @@ def _adaptive_pool(
     counts = _numbers(x, rank, wanted)
     if return_indices:
         raise Declined("it returns indices")
+    if set(counts) == {1} and reduction == abi.AVERAGE and not builder.careful:  # threads then share the pixels
+        return builder.operand(reductions.mean(builder, as_value(x), list(range(2, x.dim())), keepdim=True))
     return _pool(builder, x, [_adaptive(size, count) for size, count in zip(x.extent, counts, strict=True)], reduction)
 
 
-def _reduce(reduction: int, builder: Builder, x: PlannedTensor, dim: Any, keepdim: bool = False) -> PlannedTensor:
-    first = 1 if x.last else 2  # the first spatial axis
-    reduced = {axis % len(x.shape) for axis in values_in(dim)}
-    axes = [_adaptive(size, 1 if axis in reduced else size) for axis, size in enumerate(x.extent, first)]
-    out = _pool(builder, x, axes, reduction)
-    if keepdim:
-        return out
-    return PlannedTensor(out.buffer, tuple(size for axis, size in enumerate(out.shape) if axis not in reduced), x.last)
-
-
-def _is_euclidean(node: fx.Node) -> bool:
-    order = argument(node, 1, "p" if kind(node) == "norm" else "ord", 2)
-    return order in (2, "fro") and node.kwargs.get("dtype") is None and node.kwargs.get("out") is None
-
-
-def _find_length(graph: GraphView, node: fx.Node) -> Match | None:
-    """Match the Euclidean norm of each channel, as ConvNeXt V2 takes it. The channels may also be the last axis."""
-    x: Any = argument(node, 0, "input")
-    meta, axes = tensor_meta(x), list(values_in(argument(node, 2, "dim")))
-    if graph.training or not meta or node.all_input_nodes != [x] or len(node.args) > 4 or node in graph.barriers:
-        return None
-    if graph.is_fixed(x) or not _is_euclidean(node) or any(type(axis) is not int for axis in axes):
-        return None
-    rank, last = len(meta.shape), x not in graph.images
-    spatial = list(range(1, rank - 1) if last else range(2, rank))
-    if not spatial or sorted(axis % rank for axis in axes) != spatial:
-        return None
-    return Match((node,), node, detail=_Length(spatial, bool(argument(node, 3, "keepdim", False)), last))
-
-
-_PLANNERS: dict[str, Callable[..., PlannedTensor]] = {
-    "mean": functools.partial(_reduce, abi.AVERAGE),
-    "amax": functools.partial(_reduce, abi.MAXIMUM),
-}
+_PLANNERS: dict[str, Callable[..., PlannedTensor]] = {}
 for _rank in (2, 3):
     _PLANNERS[f"max_pool{_rank}d"] = functools.partial(_max_pool, _rank)
     _PLANNERS[f"avg_pool{_rank}d"] = functools.partial(_avg_pool, _rank)
@@ -182,31 +143,18 @@ for _rank in (2, 3):
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:
-    if kind(node) in ("norm", "linalg_vector_norm"):
-        return _find_length(graph, node)
-    match = layer.find_operator(_PLANNERS, graph, node)
-    if match is None or kind(node) not in ("mean", "amax"):
-        return match
-    x, axes = tensor_meta(node.args[0]), values_in(argument(node, 1, "dim"))
-    is_spatial = x and axes and all(type(axis) is int and axis % len(x.shape) >= 2 for axis in axes)
-    return match if is_spatial else None
+    return layer.find_operator(_PLANNERS, graph, node) or reductions.find(graph, node)
+
+
+def _check(site: Site) -> str | None:
+    return general.check(site) if isinstance(site.detail, general.Operator) else layer.check(site)
 
 
 def _build(site: Site) -> layer.NativeLayer:
-    length = site.detail
-    if not isinstance(length, _Length):
-        return layer.build_operator(site)
-
-    def plan(builder: Builder, weights: None, given: Any) -> PlannedTensor:
-        x = builder.operand(given, length.last)
-        if len(x.extent) != len(length.axes):
-            raise Declined("it has another rank than the sample's")
-        return _reduce(abi.LENGTH, builder, x, length.axes, length.keepdim)
-
-    return layer.NativeLayer(site, plan)
+    return general.build(site) if isinstance(site.detail, general.Operator) else layer.build_operator(site)
 
 
 def add_entries() -> None:
     """Register this file's implementation."""
-    pattern = Pattern("pooling, or a mean, maximum or norm over spatial axes", _find)
-    layer.add("native_pool", pattern, _build, "Pools inside a native region.")
+    pattern = Pattern("pooling, a reduction, or a softmax", _find)
+    layer.add("native_pool", pattern, _build, "Pools or reduces inside a native region.", check=_check)

@@ -23,6 +23,7 @@ from autolayout.implementations.native.ops.live_convolution import (
 )
 from autolayout.implementations.native.ops.weights import ConvolutionWeights, suits_depthwise
 from autolayout.implementations.native.planner.builder import Builder
+from autolayout.implementations.native.planner.strided import Computed, Strided, axes_of
 from autolayout.implementations.native.planner.values import PlannedTensor
 from autolayout.implementations.native.training import repacked
 from autolayout.implementations.patterns import conv as conv_patterns
@@ -93,7 +94,7 @@ def _repacking(site: Site) -> Callable[..., torch.Tensor]:
 
 
 def _build_convolution(site: Site) -> layer.NativeLayer:
-    fused, activation, output = site.detail, abi.activation(site.detail.epilogue), site.output
+    fused, activation, output = site.detail, abi.activation(site.detail.epilogue), layer.in_float32(site)
     has_residual, head = fused.residual is not None, site.nodes[0]
     resize = layer.operator_plan(moves.interpolate, head) if head is fused.input else None
 
@@ -118,7 +119,7 @@ def _build_convolution(site: Site) -> layer.NativeLayer:
     channels, uses = output.shape[1], output.shape[0] * math.prod(output.shape[2:])
     prefers_live = is_faster_live(fused.geometry, site.input.shape[1], channels, uses)
     prepacked = site.derived(derive, fused.constants, live, prefers_live)
-    repacks = fused.geometry.transposed and fused.geometry.groups == 1
+    repacks = fused.geometry.transposed and fused.geometry.groups == 1 and site.autocast is None
     return layer.NativeLayer(site, plan, prepacked, ignores_layout=True, uncached=_repacking(site) if repacks else None)
 
 
@@ -135,16 +136,17 @@ def _build_linear(site: Site) -> layer.NativeLayer:
     *constants, activation = site.detail
 
     def derive(weight: torch.Tensor, bias: torch.Tensor | None) -> ConvolutionWeights:
-        return ConvolutionWeights(weight.unsqueeze(2), bias, pointwise(1))
+        return ConvolutionWeights(weight.float().unsqueeze(2), bias, pointwise(1))
 
-    def plan(builder: Builder, weights: ConvolutionWeights | LiveWeights, given: Any) -> PlannedTensor:
-        x = builder.operand(given, last=True)
-        row = PlannedTensor(x.buffer, (x.shape[0], x.shape[-1], x.buffer.pixels))
+    def plan(builder: Builder, weights: ConvolutionWeights | LiveWeights, given: Any) -> Computed:
+        buffer, x = builder.rows(given)
+        row = PlannedTensor(buffer, (builder.batch or 1, buffer.channels, buffer.pixels))
         if isinstance(weights, LiveWeights):
             out = convolve_live(builder, weights, row, activation=activation)
         else:
             out = convolve(builder, weights, row, activation=activation)
-        return PlannedTensor(out.buffer, (*x.shape[:-1], weights.outputs), last=True)
+        axes = *x.axes[:-1], *axes_of([weights.outputs], [1])
+        return Computed(Strided(out.buffer, axes), tuple(range(len(axes))))
 
     def live(weight: torch.Tensor, bias: torch.Tensor | None) -> LiveWeights | None:
         return live_weights(pointwise(1), weight.unsqueeze(2), bias)
@@ -162,6 +164,7 @@ def add_entries() -> None:
         _build_linear,
         "A matrix product with the activation fused, inside a native region.",
         layouts=LAYOUTS,
+        check=functools.partial(layer.check, any_rank=True),
     )
     layer.add(
         "native_conv",

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from autolayout.core import prefetch
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.planner.values import in_3d, round_up
 from autolayout.implementations.patterns.geometry import Geometry
@@ -30,6 +31,16 @@ def hash_kernel() -> HashKernel | None:
     return _hash if library.why_unavailable() is None else None
 
 
+def _prefetch(addresses: array.array) -> None:
+    start, count = addresses.buffer_info()
+    library.function("al_prefetch")(start, start + count * addresses.itemsize)
+
+
+def prefetch_kernel() -> prefetch.Kernel | None:
+    """Return the function that fetches cache lines, or None if the library is not available."""
+    return _prefetch if library.why_unavailable() is None else None
+
+
 class Weights:
     """What one layer derives from the model's weights. ``serial`` tells it from any that was derived before."""
 
@@ -38,24 +49,24 @@ class Weights:
 
 
 class Vectors(Weights):
-    """Copies of a layer's small constants, such as a gain for each channel. A number counts as a tensor of rank 0."""
+    """A layer's constants in float32, such as a gain for each channel. A number counts as a tensor of rank 0."""
 
     def __init__(self, *constants: torch.Tensor | float) -> None:
         super().__init__()
         values = [torch.as_tensor(value, dtype=torch.float32, device="cpu") for value in constants]
         self.shapes = [tensor.shape for tensor in values]
-        self._flat = [tensor.detach().flatten().clone() for tensor in values]
+        self.flat = [tensor.detach().flatten().clone() for tensor in values]
 
     def per_channel(self, index: int, channels: int) -> torch.Tensor | None:
         """Return one constant with a value for each channel, or None if it has another number of them."""
-        flat = self._flat[index]
+        flat = self.flat[index]
         if len(flat) == channels:
             return flat
         return flat.repeat(channels) if len(flat) == 1 else None
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._flat)
+        return sum(tensor.nbytes for tensor in self.flat)
 
 
 @dataclass(frozen=True)

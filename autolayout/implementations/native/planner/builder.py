@@ -4,59 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from autolayout.core.layout import dense_strides
 from autolayout.implementations.native import abi, tensors
-from autolayout.implementations.native.planner.values import Buffer, Declined, Input, PlannedTensor, in_3d, new_tensor
+from autolayout.implementations.native.planner import broadcasting, strided
+from autolayout.implementations.native.planner.calls import KernelCall, WorkSize
+from autolayout.implementations.native.planner.strided import Computed, Strided
+from autolayout.implementations.native.planner.values import (
+    IMAGE,
+    Buffer,
+    Declined,
+    Input,
+    PlannedTensor,
+    in_3d,
+    new_tensor,
+)
 
 Offsets = tuple[list[Any], list[int] | int]  # see ``Builder.gather_by_offsets``
-
-
-@dataclass(frozen=True)
-class WorkSize:
-    """How much one call of a kernel is given: so many images, and so many threads to share them."""
-
-    images: int
-    threads: int
-
-
-class KernelCall:
-    """One call of a kernel.
-
-    Attributes:
-        buffers: Its result, then its up to three operands; None for one that is left out.
-        arguments: The kernel's name and its arguments, or a function that returns those once the executable's
-            memory is laid out and the WorkSize is known.
-        shared: Whether it should get many images at once, because reading its weights for each would cost too much.
-    """
-
-    __slots__ = ("arguments", "buffers", "shared")
-
-    def __init__(
-        self,
-        buffers: tuple[Buffer | None, ...],
-        arguments: tuple[str, abi.Struct] | Callable[[WorkSize], tuple[str, abi.Struct]],
-        shared: bool = False,
-    ) -> None:
-        self.buffers, self.arguments, self.shared = buffers, arguments, shared
-
-
-def elementwise(
-    out: Buffer,
-    x: Buffer,
-    factor: Buffer | None = None,
-    term: Buffer | None = None,
-    activation: abi.Struct = abi.NO_ACTIVATION,
-    slopes: bool = False,
-) -> KernelCall:
-    """Return the call for ``out = activation(x * factor + term)``. An operand of one pixel is repeated."""
-    arguments = abi.Elementwise(pixels=out.pixels, channels=out.channels, slopes=slopes, activation=activation)
-    return KernelCall((out, x, factor, term), ("al_elementwise", arguments))
 
 
 class Builder:
@@ -74,13 +43,35 @@ class Builder:
         self.scratch = 0  # floats for each thread
         self.kept: list[Any] = []  # the tables and vectors that calls point at
         self.layer = 0  # among those that have weights, the position of the one that is being planned
-        self._opened: dict[tuple[int, bool], PlannedTensor] = {}
+        self._opened: dict[tuple[Input | Computed, bool], PlannedTensor] = {}
 
     def table(self, numbers: Any) -> int:
         """Return the address of a table of these 64-bit integers, which lives as long as the executable."""
         table = np.ascontiguousarray(numbers, np.int64)
         self.kept.append(table)
         return table.ctypes.data
+
+    def records(self, structs: Sequence[abi.Struct]) -> int:
+        """Return the address of an array of these structs, which lives as long as the executable."""
+        return self.table(np.frombuffer(b"".join(map(bytes, structs)), np.int64).copy())
+
+    def numbers(self, x: object) -> Strided:
+        """Return a value of the region, or a number, as a view. Raises Declined for all else, or if it is empty."""
+        if isinstance(x, Computed):
+            return x.numbers
+        if isinstance(x, (int, float)):
+            return self.constant_view(torch.tensor(x, dtype=torch.float64, device="cpu").float(), ())
+        if not isinstance(x, Input) or 0 in x.shape:
+            raise Declined("it is empty, or not a tensor that the kernels take")
+        buffer = Buffer(1, 1, (abi.FIRST_TENSOR + x.index, 4 * x.offset, 0, 0))
+        return Strided(buffer, strided.axes_of(x.shape, x.strides), is_external=True)
+
+    def constant_view(self, flat: torch.Tensor, shape: tuple[int, ...]) -> Strided:
+        """Return the numbers of a contiguous constant as a view. Raises Declined if it is empty."""
+        if 0 in shape:
+            raise Declined("it is empty")
+        axes = strided.axes_of(shape, dense_strides(shape, tuple(range(len(shape)))))
+        return Strided(Buffer(1, 1, (abi.ABSOLUTE, self.address(flat), 0, 0)), axes, is_external=True)
 
     def constant(self, vector: torch.Tensor) -> Buffer:
         """Return a vector of weights as an operand that is the same for every pixel."""
@@ -96,28 +87,48 @@ class Builder:
         return tensors.address(vector) or 0
 
     def operand(self, x: object, last: bool = False) -> PlannedTensor:
-        """Return a tensor as a PlannedTensor whose channels are its last axis, or else its second.
+        """Return a tensor as a PlannedTensor whose channels are its last axis, or else its second. That may copy it.
 
         Raises:
-            Declined: If it is no float32 batch like the executable's others, or its channels are on the other axis.
+            Declined: If it is not a batch like the executable's others.
         """
         if isinstance(x, PlannedTensor):
-            if x.last == last or len(x.shape) == 2:
-                return x if x.last == last else PlannedTensor(x.buffer, x.shape, last)
-            raise Declined("its channels are on another axis")
-        if not isinstance(x, Input) or len(x.shape) < 2 or 0 in x.shape or self.batch not in (None, x.shape[0]):
-            raise Declined("it is not a batch of float32 tensors like the others")
-        if (x.index, last) not in self._opened:
-            self._opened[x.index, last] = self._open(x, last)
+            x = strided.as_value(x)
+        if not isinstance(x, (Input, Computed)) or len(x.shape) < 2 or 0 in x.shape:
+            raise Declined("it is empty, or not a tensor that the kernels take")
+        if self.batch not in (None, x.shape[0]):
+            raise Declined("it is not a batch like the others")
+        if (x, last) not in self._opened:
+            self._opened[x, last] = self._open(x, last) if isinstance(x, Input) else self._as_images(x.numbers, last)
             self.batch = x.shape[0]
-        return self._opened[x.index, last]
+        return self._opened[x, last]
+
+    def rows(self, x: object) -> tuple[Buffer, Strided]:
+        """Return a Buffer whose channels are a tensor's last axis, and the tensor as a view of it. That may copy it."""
+        if isinstance(x, Input) and len(x.shape) > 1 and self.batch in (None, x.shape[0]):
+            return broadcasting.rows_of(self, strided.numbers_of(self.operand(x, last=True)))
+        if not (numbers := self.numbers(x)).axes:
+            raise Declined("it has no axis")
+        return broadcasting.rows_of(self, numbers)
+
+    def _as_images(self, x: Strided, last: bool) -> PlannedTensor:
+        broadcasting.check_images(self, x)
+        if any(stride < IMAGE for _, stride in x.axes[0]):
+            raise Declined("its first axis does not count the images")
+        shape, (channels, *others) = x.shape, (x.axes[-1], *x.axes[1:-1]) if last else x.axes[1:]
+        buffer = strided.as_rows(x, [dim for axis in others for dim in axis], channels)
+        if buffer is not None:
+            return PlannedTensor(buffer, shape, last)
+        result = new_tensor(shape[0], shape[-1 if last else 1], shape[1:-1] if last else shape[2:], last)
+        broadcasting.copy(self, strided.numbers_of(result), x)
+        return result
 
     def _open(self, x: Input, last: bool) -> PlannedTensor:
         axis = len(x.shape) - 1 if last else 1
         extent = tuple(size for dim, size in enumerate(x.shape) if dim not in (0, axis))
         pixel_stride = tensors.pixel_stride(x.shape, x.strides, axis, 1)
         if pixel_stride is not None:
-            place = (abi.FIRST_TENSOR + x.index, 0, x.strides[0], pixel_stride)
+            place = (abi.FIRST_TENSOR + x.index, 4 * x.offset, x.strides[0], pixel_stride)
             return PlannedTensor(Buffer(math.prod(extent), x.shape[axis], place), x.shape, last)
         if not self.converts:
             raise Declined("it would have to be converted")
@@ -143,7 +154,7 @@ class Builder:
         strides = [stride for dim, stride in enumerate(x.strides) if dim not in (0, axis)]
         by_axis = [_scaled(own, stride) for own, stride in zip(positions, strides, strict=True)]
         by_channel = x.strides[axis] or [0] * x.shape[axis]
-        whole = Buffer(1, x.shape[axis], (abi.FIRST_TENSOR + x.index, 0, x.strides[0], 0))
+        whole = Buffer(1, x.shape[axis], (abi.FIRST_TENSOR + x.index, 4 * x.offset, x.strides[0], 0))
         self.gather_by_offsets(out, whole, lambda pixel_stride: (by_axis, by_channel), fill)
 
     def gather_by_offsets(

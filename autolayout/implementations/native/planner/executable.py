@@ -10,9 +10,11 @@ from collections.abc import Sequence
 import torch
 
 from autolayout.implementations.native import abi, library, tensors
-from autolayout.implementations.native.planner import memory
-from autolayout.implementations.native.planner.builder import Builder, KernelCall, WorkSize, elementwise
-from autolayout.implementations.native.planner.values import Buffer, Place, PlannedTensor, divide_up, round_up
+from autolayout.implementations.native.planner import broadcasting, elementwise, memory, strided
+from autolayout.implementations.native.planner.builder import Builder
+from autolayout.implementations.native.planner.calls import KernelCall, WorkSize
+from autolayout.implementations.native.planner.strided import Computed
+from autolayout.implementations.native.planner.values import IMAGE, PIXEL, Buffer, Place, divide_up, round_up
 
 _WAVE_FLOATS = 8 << 20  # images in flight share 32 MiB of arena, so that a large batch still works in the cache
 _KEPT_FLOATS = 64 << 20  # a larger arena than 256 MiB is freed after its call
@@ -36,16 +38,41 @@ def shared_arenas() -> list[torch.Tensor]:
 def _place_of(buffer: Buffer | None) -> Place | tuple[()]:
     if buffer is None:
         return ()  # all zeros, which is a null pointer
-    root, channel = buffer.root()
+    root, start = buffer.root()
     assert root.place is not None
     base, offset, image_stride, pixel_stride = root.place
-    return base, offset + 4 * channel, image_stride, pixel_stride if buffer.pixels > 1 else 0
+    return base, offset + 4 * root.floats(start), image_stride, pixel_stride if buffer.pixels > 1 else 0
 
 
-def _pack_step(call: KernelCall, shared: bool, work: WorkSize) -> bytes:
-    name, arguments = call.arguments(work) if callable(call.arguments) else call.arguments
+def _is_laid_out(value: Computed, batch: int) -> bool:
+    """Return whether a dense value's Buffer could be its tensor, because it holds just those numbers in that order."""
+    buffer, floats = value.numbers.buffer, value.numbers.buffer.pixels * value.numbers.buffer.channels
+    if buffer.parent is not None or buffer.place is not None or value.numel() != batch * floats:
+        return False
+
+    def dense(axis: strided.Axis) -> strided.Axis:
+        return strided.merged(
+            [(n, s // IMAGE * floats + s % IMAGE // PIXEL * buffer.channels + s % PIXEL) for n, s in axis]
+        )
+
+    return tuple(map(dense, value.numbers.axes)) == strided.axes_of(value.shape, value.strides)
+
+
+def _place_output(builder: Builder, value: Computed, base: int) -> Buffer:
+    """Make a dense value one of the executable's tensors, with a copy if its numbers lie otherwise."""
+    buffer = value.numbers.buffer
+    if _is_laid_out(value, builder.batch or 1):
+        buffer.place = (base, 0, buffer.pixels * buffer.channels, buffer.channels)
+        return buffer
+    out = strided.Strided(Buffer(1, 1, (base, 0, 0, 0)), strided.axes_of(value.shape, value.strides), is_external=True)
+    broadcasting.copy(builder, out, value.numbers)
+    return builder.calls[-1].buffers[0]  # type: ignore[union-attr,return-value]
+
+
+def _pack_step(builder: Builder, call: KernelCall, shared: bool, work: WorkSize) -> bytes:
+    name, arguments = call.resolved(builder, work)
     size = ctypes.sizeof(abi.PackedCall) + ctypes.sizeof(arguments)
-    step = abi.PackedCall(library.function_address(name), shared, size, *map(_place_of, call.buffers))
+    step = abi.PackedCall(library.function_address(name), shared, size, tuple(map(_place_of, call.buffers)))
     return bytes(step) + bytes(arguments)
 
 
@@ -57,13 +84,24 @@ class Executable:
     Args:
         builder: The calls.
         inputs: How many tensors it is called with.
-        outputs: The values that it returns, each as a new tensor.
+        outputs: The values that it returns, each as a new tensor or a view of one.
         threads: How many threads it may use.
     """
 
-    def __init__(self, builder: Builder, inputs: int, outputs: Sequence[PlannedTensor], threads: int) -> None:
-        buffers = self._place_outputs(builder, abi.FIRST_TENSOR + inputs, outputs)
-        calls = memory.without_cats(memory.needed(builder.calls, buffers))
+    def __init__(self, builder: Builder, inputs: int, outputs: Sequence[Computed], threads: int) -> None:
+        bases = list(dict.fromkeys(map(Computed.dense, outputs)))
+        self._allocations = [(base.shape, base.strides, base.dtype) for base in bases]
+        self._views = [
+            (bases.index(value.dense()), None if value.base is None else (value.shape, value.strides, value.offset))
+            for value in outputs
+        ]
+        self._rounds = any(base.dtype != torch.float32 for base in bases)
+        self._is_direct = list(outputs) == bases
+        buffers = [_place_output(builder, base, at) for at, base in enumerate(bases, abi.FIRST_TENSOR + inputs)]
+        calls = memory.without_cats(elementwise.fuse(memory.needed(builder.calls, buffers), buffers))
+        places = [buffer.root()[0].place for call in calls for buffer in call.buffers if buffer is not None]
+        read = {place[0] - abi.FIRST_TENSOR for place in places if place is not None}
+        self._is_read = [index in read for index in range(inputs)]
         slot, batch = memory.lay_out_arena(calls), builder.batch or 0
         wave = min(batch, max(1, _WAVE_FLOATS // max(slot * threads, 1)) * threads)
         by_image = batch >= _BALANCED * round_up(batch, threads)
@@ -73,7 +111,7 @@ class Executable:
         work_sizes = WorkSize(1, 1), WorkSize(wave, threads)
         shares = [not by_image or (call.shared and batch > 1) for call in calls]
         steps = b"".join(
-            [_pack_step(one, shared, work_sizes[shared]) for one, shared in zip(calls, shares, strict=True)]
+            [_pack_step(builder, one, shared, work_sizes[shared]) for one, shared in zip(calls, shares, strict=True)]
         )
         scratch_offset = slot * (wave if any(shares) else min(threads, batch))
         scratch = round_up(builder.scratch, memory.LINE)
@@ -91,25 +129,6 @@ class Executable:
         self.nbytes = len(self._code) + sum(table.nbytes for table in builder.kept)
         builder.calls.clear()  # they refer to the builder, and that cycle would delay freeing tables and weights
 
-    def _place_outputs(self, builder: Builder, first_base: int, outputs: Sequence[PlannedTensor]) -> list[Buffer]:
-        """Make each output's buffer a tensor of its own, with a copy where it is a slice or an input."""
-        self._allocations: list[tuple[torch.Size, tuple[int, ...]]] = []
-        self._views: list[tuple[int, torch.Size, tuple[int, ...]]] = []
-        index_of: dict[Buffer, int] = {}
-        buffers: list[Buffer] = []
-        for value in outputs:
-            buffer = value.buffer
-            if buffer not in index_of:
-                if buffer.parent is not None or buffer.place is not None:
-                    buffer = Buffer(buffer.pixels, buffer.channels)
-                    builder.calls.append(elementwise(buffer, value.buffer))
-                buffer.place = (first_base + len(buffers), 0, buffer.pixels * buffer.channels, buffer.channels)
-                index_of[value.buffer] = len(buffers)
-                buffers.append(buffer)
-                self._allocations.append((value.shape, value.strides()))
-            self._views.append((index_of[value.buffer], value.shape, value.strides()))
-        return buffers
-
     def __call__(self, inputs: Sequence[torch.Tensor], live_records: int = 0) -> list[torch.Tensor] | None:
         """Return the outputs, or None if a kernel that is right for finite numbers only met another.
 
@@ -117,8 +136,9 @@ class Executable:
         """
         made = [
             torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
-            for shape, strides in self._allocations
+            for shape, strides, _ in self._allocations
         ]
+        inputs = [tensors.in_float32(x) if is_read else None for x, is_read in zip(inputs, self._is_read, strict=True)]  # type: ignore[misc]
         try:
             arena = self._arenas.pop()
         except IndexError:
@@ -132,11 +152,8 @@ class Executable:
             self._arenas.append(arena)
         if not_finite:
             return None
-        if len(made) == len(self._views):
+        if self._rounds:
+            made = [tensor.to(dtype) for tensor, (_, _, dtype) in zip(made, self._allocations, strict=True)]
+        if self._is_direct:
             return made
-        # Some outputs are views of others, as they are in the model's own code.
-        results = []
-        for index, shape, strides in self._views:
-            is_whole = (shape, strides) == self._allocations[index]
-            results.append(made[index] if is_whole else made[index].as_strided(shape, strides).detach())
-        return results
+        return [made[index] if view is None else made[index].as_strided(*view).detach() for index, view in self._views]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import bisect
 
 from autolayout.implementations.native import abi
-from autolayout.implementations.native.planner.builder import KernelCall, elementwise
+from autolayout.implementations.native.planner.calls import KernelCall
+from autolayout.implementations.native.planner.elementwise import elementwise
 from autolayout.implementations.native.planner.values import Buffer, round_up
 
 LINE = 16  # floats in a cache line
@@ -17,7 +18,7 @@ def needed(calls: list[KernelCall | Buffer], outputs: list[Buffer]) -> list[Kern
     kept = []
     for call in reversed(calls):
         result, *operands = (call, *(call.parts or ())) if isinstance(call, Buffer) else call.buffers
-        if result in read:
+        if result is not None and result.root()[0] in read:
             kept.append(call)
             read.update([buffer.root()[0] for buffer in operands if buffer is not None])
     return kept[::-1]

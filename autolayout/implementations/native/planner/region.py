@@ -19,8 +19,9 @@ from autolayout.capture.program import map_values, values_in
 from autolayout.implementations.native import abi
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
+from autolayout.implementations.native.planner.strided import Computed, as_value
 from autolayout.implementations.native.planner.values import Declined, Input, PlannedTensor
-from autolayout.implementations.native.tensors import is_plain
+from autolayout.implementations.native.tensors import CONVERTIBLE, is_plain
 from autolayout.weights.cache import Section
 from autolayout.weights.prepacked import PrepackedWeight
 
@@ -42,6 +43,7 @@ class RegionStep:
         run: Takes the real operands, and computes the result through torch.
         prepacked: Where its weights come from, if it has any.
         section: The part of the weight cache that holds them.
+        dtype: What a kernel's result is rounded to if it leaves the executable. None for a view.
     """
 
     operands: tuple[int, ...]
@@ -49,6 +51,7 @@ class RegionStep:
     run: Callable[..., Any]
     prepacked: PrepackedWeight | None = None
     section: Section | None = None
+    dtype: torch.dtype | None = None
 
 
 class _Weights:
@@ -93,10 +96,13 @@ class _Segment:
         made = iter(outputs)
 
         def real(value: Any) -> Any:
-            if isinstance(value, PlannedTensor):
+            if isinstance(value, Computed):
                 return next(made)
             if isinstance(value, Input):
-                return tensors[value.index]
+                tensor = tensors[value.index]
+                if (value.shape, value.strides, value.offset) == (tensor.shape, tensor.stride(), 0):
+                    return tensor
+                return tensor.as_strided(value.shape, value.strides, tensor.storage_offset() + value.offset)
             return values[value.position] if isinstance(value, _Opaque) else value
 
         return [result if isinstance(result, torch.Size) else map_values(result, real) for result in self.results]
@@ -107,8 +113,8 @@ _Segments = dict[tuple, _Segment | None]  # by where each starts. None: that ste
 
 def _describe(value: Any) -> Any:
     """Return all that a plan may depend on, of one value."""
-    if is_plain(value):
-        return value.shape, value.stride()
+    if is_plain(value, CONVERTIBLE):
+        return value.shape, value.stride(), value.dtype
     return (type(value), value) if type(value) in _NUMBERS else None
 
 
@@ -185,8 +191,8 @@ class Region:
         known: dict[int, Any] = {}
         tensor_positions: list[int] = []
         for position, (number, value) in enumerate(zip(self._live(start), current, strict=True)):
-            if is_plain(value):
-                known[number] = Input(len(tensor_positions), value.shape, value.stride())
+            if is_plain(value, CONVERTIBLE):
+                known[number] = Input(len(tensor_positions), value.shape, value.stride(), 0, value.dtype)
                 tensor_positions.append(position)
             else:
                 known[number] = value if type(value) in _NUMBERS else _Opaque(position)
@@ -200,17 +206,26 @@ class Region:
             if (step.prepacked is not None and not own) or any(type(operand) is _Opaque for operand in operands):
                 break
             try:
-                known[self._inputs + end] = step.plan(builder, own, *operands)
+                known[self._inputs + end] = _typed(step.plan(builder, own, *operands), step.dtype)
             except Declined:
                 break
             end += 1
         if end == start:
             return None
         results = [known[value] for value in self._live(end)]
-        outputs = [value for value in values_in(results) if isinstance(value, PlannedTensor)]
+        outputs = [value for value in values_in(results) if isinstance(value, Computed)]
         executable = Executable(builder, len(tensor_positions), outputs, torch.get_num_threads()) if outputs else None
-        is_direct = all(isinstance(result, PlannedTensor) for result in results)
+        is_direct = all(isinstance(result, Computed) for result in results)
         return _Segment(end, executable, tensor_positions, results, is_direct)
+
+
+def _typed(result: Any, dtype: torch.dtype | None) -> Any:
+    """Return what a step has planned as a value that later steps can take."""
+    if isinstance(result, PlannedTensor):
+        result = as_value(result)
+    if dtype is not None:
+        result.dtype = dtype
+    return result
 
 
 def _forget_oldest(by_call: dict[tuple, _Segments]) -> None:

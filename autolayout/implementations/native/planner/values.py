@@ -6,9 +6,9 @@ import math
 
 import torch
 
-from autolayout.core.layout import Order, channels_last, dense_strides
-
 Place = tuple[int, int, int, int]  # the fields of abi.Place
+# How far apart pixels and images lie is decided last. Until then, strides and offsets count in these units.
+PIXEL, IMAGE = 1 << 40, 1 << 80
 
 
 class Declined(Exception):
@@ -20,7 +20,7 @@ class Buffer:
 
     Attributes:
         parent: The wider buffer that this one is a slice of, or None.
-        offset: The parent's channel at which that slice starts.
+        offset: Where in the parent that slice starts: so many times ``PIXEL``, plus a channel.
         place: Where it lies. None until the executable's memory is laid out, unless it is an input or a weight.
         parts: For the result of a ``cat``, the buffers that were joined.
         source: For an input that had to be converted, that input.
@@ -35,18 +35,24 @@ class Buffer:
         self.parts: list[Buffer] | None = None
         self.source: Input | None = None
 
-    def slice(self, start: int, count: int) -> Buffer:
-        """Return ``count`` of the channels, from ``start`` on, without a copy."""
-        part = Buffer(self.pixels, count)
+    def slice(self, start: int, channels: int, pixels: int | None = None) -> Buffer:
+        """Return some of the channels, and by default all of the pixels, from an offset on. Nothing is copied."""
+        part = Buffer(pixels or self.pixels, channels)
         part.parent, part.offset = self, start
         return part
 
     def root(self) -> tuple[Buffer, int]:
-        """Return the buffer that owns this one's memory, and the channel of it at which this one starts."""
+        """Return the buffer that owns this one's memory, and the offset into it at which this one starts."""
         buffer, offset = self, 0
         while buffer.parent is not None:
             buffer, offset = buffer.parent, offset + buffer.offset
         return buffer, offset
+
+    def floats(self, distance: int) -> int:
+        """Return a stride or an offset within one image in floats. The executable's memory must be laid out."""
+        place = self.root()[0].place
+        assert place is not None
+        return distance // PIXEL * place[3] + distance % PIXEL
 
 
 class Shaped:
@@ -58,6 +64,9 @@ class Shaped:
     def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]
 
+    def dim(self) -> int:
+        return len(self.shape)
+
     def numel(self) -> int:
         return self.shape.numel()
 
@@ -66,38 +75,41 @@ class Shaped:
 
 
 class Input(Shaped):
-    """A float32 tensor that the executable is called with, in whatever layout it has. ``index`` says which one."""
+    """A tensor that the executable is called with, or a view of one. ``index`` says which.
 
-    __slots__ = ("index", "strides")
+    The kernels read a float32 copy with the same strides, if its ``dtype`` is another.
+    """
 
-    def __init__(self, index: int, shape: torch.Size, strides: tuple[int, ...]) -> None:
-        self.index, self.shape, self.strides = index, shape, strides
+    __slots__ = ("dtype", "index", "offset", "strides")
+
+    def __init__(
+        self,
+        index: int,
+        shape: torch.Size,
+        strides: tuple[int, ...],
+        offset: int = 0,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.index, self.shape, self.strides, self.offset, self.dtype = index, shape, strides, offset, dtype
 
 
 class PlannedTensor(Shaped):
-    """A tensor inside the executable. Its first axis is the batch.
+    """A batch of images that is a whole Buffer, as the convolutions and most other kernels take it.
 
     Attributes:
         buffer: Its memory.
         last: Whether its channels are its last axis, as in a sequence of tokens, rather than its second.
-        order: The order of strides that it must have if it leaves the executable; None if any will do.
     """
 
-    __slots__ = ("buffer", "last", "order")
+    __slots__ = ("buffer", "last")
 
-    def __init__(self, buffer: Buffer, shape: tuple[int, ...], last: bool = False, order: Order | None = None) -> None:
-        self.buffer, self.shape, self.last, self.order = buffer, torch.Size(shape), last, order
+    def __init__(self, buffer: Buffer, shape: tuple[int, ...], last: bool = False) -> None:
+        self.buffer, self.shape, self.last = buffer, torch.Size(shape), last
 
     @property
     def extent(self) -> tuple[int, ...]:
         """The sizes of the axes other than the batch and the channels."""
         return tuple(self.shape[1:-1] if self.last else self.shape[2:])
-
-    def strides(self) -> tuple[int, ...]:
-        """Return the strides of the dense tensor that holds it."""
-        rank = len(self.shape)
-        natural = tuple(range(rank)) if self.last else channels_last(rank)
-        return dense_strides(self.shape, self.order or natural)
 
 
 def new_tensor(batch: int, channels: int, extent: tuple[int, ...], last: bool = False) -> PlannedTensor:

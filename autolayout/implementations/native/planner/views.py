@@ -1,6 +1,7 @@
-"""Plan what needs no kernel inside a region: views, ``cat``, conversions that move nothing, and sums with sizes.
+"""Plan what needs no kernel inside a region: views, ``cat``, changes of layout, and sums with sizes.
 
-Each function takes a Builder and then the arguments of the torch function that it stands for.
+A view is worked out by running torch's own operator on tensors without data. A change of layout only changes the
+strides that its result would have on leaving the executable.
 """
 
 from __future__ import annotations
@@ -9,15 +10,21 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
-from autolayout.capture.operators import SIZES
+from autolayout import private
 from autolayout.capture.program import map_values, values_in
-from autolayout.core.layout import Order, channels_last
+from autolayout.core.layout import FORMATS, Order, channels_last, dense_strides
+from autolayout.implementations.native.planner import broadcasting, strided
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.region import RegionStep
-from autolayout.implementations.native.planner.values import Declined, PlannedTensor, Shaped, divide_up, new_tensor
+from autolayout.implementations.native.planner.strided import Computed
+from autolayout.implementations.native.planner.values import IMAGE, Declined, Input, Shaped, new_tensor
+from autolayout.layers import rules
 from autolayout.layers.rules import kind
+
+Value = Input | Computed
 
 
 def argument_maker(node: fx.Node) -> Callable[[Sequence[Any]], tuple[tuple, dict[str, Any]]]:
@@ -27,173 +34,173 @@ def argument_maker(node: fx.Node) -> Callable[[Sequence[Any]], tuple[tuple, dict
     return lambda values: map_values(template, lambda item: values[places[item]] if isinstance(item, fx.Node) else item)
 
 
-def _free(x: object) -> PlannedTensor:
-    """Return a value whose strides no later operation depends on."""
-    if not isinstance(x, PlannedTensor) or x.order is not None:
-        raise Declined("its strides matter")
-    return x
-
-
-def _axis(x: Shaped, dim: object) -> int:
-    if type(dim) is not int or not -len(x.shape) <= dim < len(x.shape):
+def axis_of(rank: int, dim: object) -> int:
+    """Return a ``dim`` argument counted from zero. Raises Declined if there is no such axis."""
+    if type(dim) is not int or not -rank <= dim < rank:
         raise Declined("there is no such axis")
-    return dim % len(x.shape)
+    return dim % rank
 
 
-def _channel_axis(x: PlannedTensor) -> int:
-    return len(x.shape) - 1 if x.last else 1
+def _meta(x: Value) -> torch.Tensor:
+    return torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="meta")
 
 
-def _to_channels_last(builder: Builder, x: object) -> PlannedTensor:
-    value = builder.operand(x)
-    return PlannedTensor(value.buffer, value.shape)
+def _relaid(builder: Builder, x: Value, order: Order) -> Computed:
+    """Return the value of a copy with dense strides in some order."""
+    if not isinstance(x, Computed):
+        raise Declined("torch copies the executable's inputs")
+    broadcasting.check_images(builder, x.numbers)
+    result = Computed(x.numbers, order, x.scores)
+    result.dtype = x.dtype
+    return result
 
 
-def _to_layout(builder: Builder, x: object, order: Order) -> PlannedTensor:
-    if not isinstance(x, PlannedTensor) or len(order) != len(x.shape):
-        raise Declined("it is not the executable's own")
-    natural = range(len(order)) if x.last else channels_last(len(order))
-    if [dim for dim in order if x.shape[dim] > 1] != [dim for dim in natural if x.shape[dim] > 1]:
-        raise Declined("it moves data")
-    return PlannedTensor(x.buffer, x.shape, x.last, order)
+def _to_layout(builder: Builder, x: Value, order: Order) -> Value:
+    if len(order) != len(x.shape):
+        raise Declined("it has another rank than the sample's")
+    return x if x.strides == dense_strides(x.shape, order) else _relaid(builder, x, order)
 
 
-def _permute(builder: Builder, x: Any, *dims: Any) -> PlannedTensor:
-    x = _free(x)
-    order, channels = [_axis(x, dim) for dim in values_in(dims)], _channel_axis(x)
-    others = [dim for dim in range(1, len(x.shape)) if dim != channels]
-    if order not in ([0, channels, *others], [0, *others, channels]):
-        raise Declined("it reorders the pixels")
-    return PlannedTensor(x.buffer, tuple(x.shape[dim] for dim in order), last=order[1] != channels)
+def _to_channels_last(builder: Builder, x: Value) -> Value:
+    order = channels_last(len(x.shape))
+    if isinstance(x, Computed):
+        return _to_layout(builder, x, order)
+    result = strided.as_value(builder.operand(x))
+    result.dtype = x.dtype
+    return result
 
 
-def _transpose(builder: Builder, x: Any, dim0: Any, dim1: Any) -> PlannedTensor:
-    order, first, second = list(range(len(_free(x).shape))), _axis(x, dim0), _axis(x, dim1)
-    order[first], order[second] = second, first
-    return _permute(builder, x, order)
-
-
-def _reshape(builder: Builder, x: Any, *sizes: Any) -> PlannedTensor:
-    shape = values_in(sizes)
-    if not isinstance(x, PlannedTensor) or not all(type(size) is int for size in shape):
-        raise Declined("it is not the executable's own")
-    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
-        shape[shape.index(-1)] = x.numel() // known
-    if not 2 <= len(shape) <= 5 or min(shape) < 1 or math.prod(shape) != x.numel() or shape[0] != x.shape[0]:
-        raise Declined("it mixes the images")
-    channels = x.buffer.channels
-    last = x.last if x.buffer.pixels > 1 else shape[1] != channels
-    if shape[-1 if last else 1] != channels:
-        raise Declined("it mixes the channels and the pixels")
-    if x.order is None:
-        return PlannedTensor(x.buffer, tuple(shape), last)
-    if x.order != tuple(range(len(x.shape))) or not (last or x.buffer.pixels == 1):
-        raise Declined("its strides matter")
-    return PlannedTensor(x.buffer, tuple(shape), last, tuple(range(len(shape))))
-
-
-def _view(builder: Builder, x: Any, *sizes: Any) -> PlannedTensor:
-    if not isinstance(x, PlannedTensor) or x.order is None:
-        raise Declined("whether torch allows it depends on the strides")
-    return _reshape(builder, x, *sizes)
-
-
-def _flatten(builder: Builder, x: Any, start_dim: Any = 0, end_dim: Any = -1) -> PlannedTensor:
-    start, end = _axis(x, start_dim), _axis(x, end_dim) + 1
-    if start >= end:
+def _contiguous(builder: Builder, x: Value, memory_format: Any = torch.contiguous_format) -> Value:
+    rank = len(x.shape)
+    if memory_format not in (torch.contiguous_format, FORMATS.get(rank, torch.contiguous_format)):
         raise Declined("torch refuses it")
-    return _reshape(builder, x, *x.shape[:start], math.prod(x.shape[start:end]), *x.shape[end:])
+    if _meta(x).is_contiguous(memory_format=memory_format):
+        return x
+    return _relaid(builder, x, tuple(range(rank)) if memory_format == torch.contiguous_format else channels_last(rank))
 
 
-def _channels(x: PlannedTensor, start: int, count: int) -> PlannedTensor:
-    if count < 1:
-        raise Declined("the slice is empty")
-    shape = list(x.shape)
-    shape[_channel_axis(x)] = count
-    return PlannedTensor(x.buffer.slice(start, count), tuple(shape), x.last)
+def _can_view(tensor: torch.Tensor, shape: torch.Size) -> bool:
+    try:
+        tensor.view(shape)
+    except RuntimeError:
+        return False
+    return True
 
 
-def _split(builder: Builder, x: Any, split_size_or_sections: Any, dim: Any = 0) -> tuple[PlannedTensor, ...]:
-    channels, sizes = _free(x).buffer.channels, split_size_or_sections
-    if type(sizes) is int and sizes > 0:
-        sizes = [min(sizes, channels - start) for start in range(0, channels, sizes)]
-    if _axis(x, dim) != _channel_axis(x) or not isinstance(sizes, (list, tuple)) or sum(sizes) != channels:
-        raise Declined("it does not split the channels")
-    return tuple(_channels(x, sum(sizes[:index]), size) for index, size in enumerate(sizes))
+def _numbers(builder: Builder, x: Computed, views: Sequence[torch.Tensor]) -> list[strided.Strided]:
+    """Return the numbers of some views of ``x.contiguous()``. Few views need a copy, and fewer still a flat one."""
+    for prepare in (None, broadcasting.packed, broadcasting.flattened):
+        source = x.numbers if prepare is None else prepare(builder, x.numbers)
+        found = [strided.viewed(source, view.shape, view.stride(), int(view.storage_offset())) for view in views]
+        if None not in found:
+            return found  # type: ignore[return-value]
+    raise Declined("it mixes the images")
 
 
-def _chunk(builder: Builder, x: Any, chunks: Any, dim: Any = 0) -> tuple[PlannedTensor, ...]:
-    if type(chunks) is not int or chunks < 1:
+def _view(builder: Builder, x: Value, apply: Callable[[torch.Tensor], Any], is_reshape: bool) -> Any:
+    """Return the result of an operator that gives views of a contiguous tensor. A reshape may copy another."""
+    probe, tensor = torch.empty(x.shape, dtype=x.dtype, device="meta"), _meta(x)
+    try:
+        plain = apply(probe)
+        copies = is_reshape and not _can_view(tensor, plain.shape)
+        real = plain if copies else apply(tensor)
+    except (RuntimeError, IndexError, TypeError, ValueError):
+        raise Declined("torch refuses it") from None
+    views = values_in(plain)
+    if any(0 in v.shape or v.dtype != x.dtype or private.storage_id(v) != private.storage_id(probe) for v in views):
+        raise Declined("it is empty, or not a view")
+    if copies:
+        x = _relaid(builder, x, tuple(range(len(x.shape))))
+    results: list[Value] = []
+    numbers = _numbers(builder, x, views) if isinstance(x, Computed) else []
+    for index, view in enumerate(values_in(real)):
+        offset = x.offset + view.storage_offset()
+        if isinstance(x, Input):
+            results.append(Input(x.index, view.shape, view.stride(), offset, x.dtype))
+            continue
+        result = Computed(numbers[index], tuple(range(view.dim())))
+        result.strides, result.offset, result.dtype, result.base = view.stride(), offset, x.dtype, x.dense()
+        if x.scores is not None and views[index].is_contiguous() and view.numel() == x.numel():
+            result.scores = x.scores.reshaped(view.shape)
+        results.append(result)
+    return results[0] if isinstance(real, torch.Tensor) else type(real)(results)
+
+
+def _suggests_channels_last(x: Value) -> bool:
+    """Return what ``Tensor::suggest_memory_format`` does, by which ``cat`` lays out its result."""
+    if len(x.shape) not in FORMATS or not x.strides[1]:
+        return False
+    least = 0
+    for dim in reversed(channels_last(len(x.shape))):
+        if x.strides[dim] < least or (dim == 0 and least == x.strides[1]):
+            return False
+        least = x.strides[dim] * x.shape[dim]
+    return True
+
+
+def _has_channels_at(builder: Builder, x: Value, axis: int) -> bool:
+    """Return whether a value is a batch whose channels already lie side by side along an axis."""
+    if not isinstance(x, Computed) or x.shape[0] != builder.batch or axis not in (1, len(x.shape) - 1) or not axis:
+        return False
+    others = [dim for index, own in enumerate(x.numbers.axes) if index not in (0, axis) for dim in own]
+    is_batch = all(stride == IMAGE for _, stride in x.numbers.axes[0])
+    return is_batch and strided.as_rows(x.numbers, others, x.numbers.axes[axis]) is not None
+
+
+def joined(builder: Builder, parts: Sequence[strided.Strided], axis: int) -> strided.Strided:
+    """Return ``torch.cat(parts, axis)``, by copying each part."""
+    starts = [sum(part.shape[axis] for part in parts[:index]) for index in range(len(parts) + 1)]
+    shape = list(parts[0].shape)
+    shape[axis] = starts.pop()
+    corners = [[start if index == axis else 0 for index in range(len(shape))] for start in starts]
+    like = max(parts, key=lambda part: (not part.is_external, math.prod(part.shape)))
+    return broadcasting.assemble(builder, like, shape, list(zip(corners, parts, strict=True)))
+
+
+def _cat(builder: Builder, tensors: Any, dim: Any = 0) -> Computed:
+    if not all(isinstance(part, Shaped) for part in tensors) or len({part.dtype for part in tensors}) > 2:
+        raise Declined("it joins other tensors than the kernels take")
+    rank = len(tensors[0].shape)
+    axis = axis_of(rank, dim)
+    if len({(len(part.shape), *part.shape[:axis], *part.shape[axis + 1 :]) for part in tensors}) > 1:
         raise Declined("torch refuses it")
-    return _split(builder, x, divide_up(_free(x).buffer.channels, chunks), dim)
-
-
-def _getitem(builder: Builder, x: Any, index: Any) -> Any:
-    if not isinstance(x, Shaped):  # one of the parts of a split
-        return x[index]
-    x, items = _free(x), list(index) if isinstance(index, tuple) else [index]
-    if not all(item is None or item is ... or isinstance(item, slice) for item in items) or items.count(...) > 1:
-        raise Declined("it is not a slice")
-    missing = len(x.shape) - sum(isinstance(item, slice) for item in items)
-    at = items.index(...) if ... in items else len(items)
-    items[at : at + 1] = [slice(None)] * missing
-    slices = [item for item in items if item is not None]
-    bounds = [bound for item in slices for bound in (item.start, item.stop, item.step) if bound is not None]
-    if (
-        missing < 0
-        or not all(type(bound) is int for bound in bounds)
-        or any(s.step is not None and s.step < 1 for s in slices)
-    ):
-        raise Declined("torch refuses it")
-    ranges = [range(size)[item] for size, item in zip(x.shape, slices, strict=True)]
-    channels, (images, *positions) = ranges.pop(_channel_axis(x)), ranges
-    if len(images) != x.shape[0] or channels.step != 1:
-        raise Declined("it leaves out images, or skips channels")
-    result = x if len(channels) == x.buffer.channels else _channels(x, channels.start, len(channels))
-    if tuple(map(len, positions)) != x.extent:
-        whole, result = result, new_tensor(len(images), len(channels), tuple(map(len, positions)), x.last)
-        builder.gather(result, whole, positions)
-    sizes = iter(result.shape)
-    return _reshape(builder, result, [1 if item is None else next(sizes) for item in items])
-
-
-def _cat(builder: Builder, tensors: Any, dim: Any = 0) -> PlannedTensor:
-    if not all(isinstance(part, Shaped) for part in tensors) or any(getattr(part, "order", None) for part in tensors):
-        raise Declined("its strides matter")
-    axis = _axis(tensors[0], dim)
-    if axis not in (1, len(tensors[0].shape) - 1) or not any(isinstance(part, PlannedTensor) for part in tensors):
-        raise Declined("it does not join channels")
-    parts = [builder.operand(part, last=axis != 1) for part in tensors]
-    if any(part.extent != parts[0].extent for part in parts):
-        raise Declined("torch refuses it")
-    result = new_tensor(parts[0].shape[0], sum(part.buffer.channels for part in parts), parts[0].extent, axis != 1)
-    result.buffer.parts = [part.buffer for part in parts]
-    builder.calls.append(result.buffer)
+    if any(_has_channels_at(builder, part, axis) for part in tensors):  # each part may then be written in its place
+        parts = [builder.operand(part, last=axis != 1) for part in tensors]
+        out = new_tensor(parts[0].shape[0], sum(part.buffer.channels for part in parts), parts[0].extent, axis != 1)
+        out.buffer.parts = [part.buffer for part in parts]
+        builder.calls.append(out.buffer)
+        numbers = strided.numbers_of(out)
+    else:
+        numbers = joined(builder, [builder.numbers(part) for part in tensors], axis)
+    result = Computed(
+        numbers, channels_last(rank) if all(map(_suggests_channels_last, tensors)) else tuple(range(rank))
+    )
+    dtypes = [part.dtype for part in tensors]
+    result.dtype = torch.promote_types(dtypes[0], next((d for d in dtypes if d != dtypes[0]), dtypes[0]))
     return result
 
 
 _PLANNERS: dict[str, Callable[..., Any]] = {
     "to_channels_last": _to_channels_last,
     "to_layout": _to_layout,
-    "permute": _permute,
-    "transpose": _transpose,
-    "reshape": _reshape,
-    "view": _view,
-    "flatten": _flatten,
-    "split": _split,
-    "chunk": _chunk,
-    "getitem": _getitem,
+    "contiguous": _contiguous,
     "cat": _cat,
     "concat": _cat,
 }
-_KEYWORDS = {"dim", "start_dim", "end_dim", "chunks"}
+_KEYWORDS = {"dim", "memory_format"}
+
+
+def _is_index(item: object) -> bool:
+    """Return whether an item of an index leaves the result a view."""
+    if isinstance(item, slice):
+        return all(bound is None or type(bound) is int for bound in (item.start, item.stop, item.step))
+    return item is None or item is ... or type(item) is int
 
 
 def step_for(node: fx.Node, operands: tuple[int, ...]) -> RegionStep:
     """Return the step for a node of a FusionGroup that is not a kernel."""
-    arguments, target, is_method = argument_maker(node), node.target, node.op == "call_method"
-    planner = _PLANNERS.get(kind(node)) if node.args and node.kwargs.keys() <= _KEYWORDS else None
-    reads_sizes = kind(node) in SIZES or kind(node) == "len"
+    arguments, target, is_method, name = argument_maker(node), node.target, node.op == "call_method", kind(node)
+    reads_sizes = name in ("shape", "len") or (is_method and name in rules.SIZE_READS)
 
     def run(*values: Any) -> Any:
         args, kwargs = arguments(values)
@@ -202,12 +209,25 @@ def step_for(node: fx.Node, operands: tuple[int, ...]) -> RegionStep:
         return target(*args, **kwargs)  # type: ignore[operator]
 
     def plan(builder: Builder, weights: None, *values: Any) -> Any:
-        has_tensors = any(isinstance(value, Shaped) for value in values_in(values))
-        if not has_tensors or (reads_sizes and (is_method or kind(node) in ("shape", "len"))):
+        if reads_sizes or not any(isinstance(value, Shaped) for value in values_in(values)):
             return run(*values)
-        if planner is None:
-            raise Declined("it is not a view that a region knows")
         args, kwargs = arguments(values)
-        return planner(builder, *args, **kwargs)
+        if name in _PLANNERS and args and kwargs.keys() <= _KEYWORDS:
+            return _PLANNERS[name](builder, *args, **kwargs)
+        x = args[0] if args else None
+        if name == "getitem" and isinstance(x, (tuple, list)):  # one of the parts of a split
+            return run(*values)
+        if name in rules.CASTS and isinstance(x, Shaped):  # fusion lets in only those that change nothing
+            return x
+        if not isinstance(x, (Input, Computed)) or name not in rules.VIEWS or 0 in x.shape:
+            raise Declined("it is not a view that a region knows")
+        if name == "getitem" and not all(map(_is_index, args[1] if isinstance(args[1], tuple) else args[1:])):
+            raise Declined("it is not a slice")
+
+        def apply(tensor: torch.Tensor) -> Any:
+            others = [_meta(value) if isinstance(value, (Input, Computed)) else value for value in values[1:]]
+            return run(tensor, *others)
+
+        return _view(builder, x, apply, name in rules.RESHAPES)
 
     return RegionStep(operands, plan, run)

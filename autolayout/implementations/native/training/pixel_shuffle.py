@@ -15,6 +15,7 @@ from autolayout.implementations.native import layer, tensors
 from autolayout.implementations.native.ops import moves
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
+from autolayout.implementations.native.planner.strided import as_value
 from autolayout.implementations.native.planner.values import Declined, Input
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import kind
@@ -30,7 +31,7 @@ def _executable(name: str, factor: int, shape: torch.Size, strides: tuple[int, .
         result = moves.PLANNERS[name](builder, builder.operand(Input(0, shape, strides)), factor)
     except Declined:
         return None
-    return Executable(builder, 1, [result], threads)
+    return Executable(builder, 1, [as_value(result)], threads)
 
 
 def _shuffled(name: str, factor: int, x: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,7 @@ from autolayout.implementations.native.ops import weights
 from autolayout.implementations.native.ops.convolution import convolve
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
+from autolayout.implementations.native.planner.strided import as_value
 from autolayout.implementations.native.planner.values import Input, round_up
 from autolayout.implementations.native.tensors import address
 from autolayout.implementations.patterns.geometry import Geometry
@@ -116,7 +117,7 @@ def _plan(
     builder = Builder()
     x, residual = [*(builder.operand(Input(index, *layout)) for index, layout in enumerate(images)), None][:2]
     result = convolve(builder, packed, x, residual, activation, winograd)  # type: ignore[arg-type]
-    return packed, Executable(builder, len(images), [result], threads)
+    return packed, Executable(builder, len(images), [as_value(result)], threads)
 
 
 class Convolution:

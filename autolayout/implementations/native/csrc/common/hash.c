@@ -74,4 +74,9 @@ EXPORT void al_hash(const Hashing *hashing, const Workspace *workspace) {
   parallel(smaller(workspace->threads, 1 + bytes / BYTES_PER_THREAD), hashing->count, hash_piece, hashing);
 }
 
+// Start fetching a cache line at each address from `first` up to `end`. The addresses need not be valid.
+EXPORT void al_prefetch(const void *const *first, const void *const *end) {
+  for (; first != end; first++) __builtin_prefetch(*first, 0, 2);
+}
+
 EXPORT_SIZE(Hashing);

@@ -3,10 +3,6 @@
 
 #define MOST_ROWS 8
 
-// Hide how a counter or a pointer advances. GCC 12 otherwise precomputes its final value and keeps several derived
-// copies on the stack, which takes as long as a whole tile does when the sum is short.
-#define OPAQUE(variable) __asm__("" : "+r"(variable))
-
 INLINE void add_step(const int R, const int V, vec sums[MOST_ROWS][WIDEST_PANEL], const float *const rows[MOST_ROWS],
                      i64 k, const float *weights) {
   vec right[WIDEST_PANEL];

@@ -16,6 +16,10 @@
 #define WIDEST_PANEL 3
 #endif
 
+// Hide how a counter or a pointer advances. GCC 12 otherwise precomputes its final value and keeps several derived
+// copies on the stack, which takes as long as a whole tile does when the sum is short.
+#define OPAQUE(variable) __asm__("" : "+r"(variable))
+
 // The vectors in the next panel. The last two vectors may overlap, so they are never parted.
 INLINE i64 panel_width(i64 vectors_left) {
   if (vectors_left <= WIDEST_PANEL) return vectors_left;

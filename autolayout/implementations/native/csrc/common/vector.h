@@ -136,6 +136,15 @@ INLINE vec multiply_add(vec a, vec b, vec sum) {
 
 INLINE vec absolute(vec x) { return (vec)((mask)x & 0x7fffffff); }
 
+INLINE vec square_root(vec x) {
+#ifdef X86
+  return X86(sqrt)(x);
+#else
+  UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+#endif
+}
+
 #define PAIRS_2(i) a[i], b[i], a[i + 1], b[i + 1]
 #define PAIRS_4(i) PAIRS_2(i), PAIRS_2(i + 2)
 #if LANES == 4

@@ -15,8 +15,15 @@ typedef struct {
   i64 image_stride, pixel_stride;
 } View;
 
+#define MOST_OPERANDS 6
+
 typedef struct {
-  View out, in, second, third;  // `out` overlaps none of the others
+  union {
+    struct {
+      View out, in, second, third;  // `out` overlaps none of the others
+    };
+    View views[1 + MOST_OPERANDS];
+  };
   i64 images, threads;
   float *scratch;  // `scratch_size` floats for each thread
   i64 scratch_size;

@@ -22,8 +22,8 @@ typedef struct {
 typedef struct {
   void (*kernel)(const Call *, const void *);
   i64 shared;
-  i64 bytes;  // of this record and the kernel's arguments, which follow it
-  Place out, in, second, third;
+  i64 bytes;                        // of this record and the kernel's arguments, which follow it
+  Place places[1 + MOST_OPERANDS];  // of the result, and then the operands
 } PackedCall;
 
 typedef struct {
@@ -56,16 +56,13 @@ static void run_step(const Execution *run, const PackedCall *step, i64 image, i6
   const Header *header = run->header;
   float *scratch = (float *)run->bases[ARENA] + header->scratch_offset + worker * header->scratch_size;
   Call call = {
-      .out = view_of(run, &step->out, image, slot),
-      .in = view_of(run, &step->in, image, slot),
-      .second = view_of(run, &step->second, image, slot),
-      .third = view_of(run, &step->third, image, slot),
       .images = images,
       .threads = threads,
       .scratch = scratch,
       .scratch_size = header->scratch_size,
       .not_finite = run->not_finite,
   };
+  for (int i = 0; i <= MOST_OPERANDS; i++) call.views[i] = view_of(run, &step->places[i], image, slot);
   step->kernel(&call, step + 1);
 }
 
@@ -110,6 +107,7 @@ EXPORT_SIZE(Header);
 EXPORT_SIZE(Place);
 EXPORT_SIZE(PackedCall);
 EXPORT_SIZE(Extent);
+EXPORT_VALUE(MOST_OPERANDS);
 EXPORT_VALUE(ABSOLUTE);
 EXPORT_VALUE(ARENA);
 EXPORT_VALUE(LIVE_WEIGHTS);

@@ -37,15 +37,6 @@ typedef struct {
   int has_residual;
 } LiveBlock;
 
-INLINE vec square_root(vec x) {
-#ifdef X86
-  return X86(sqrt)(x);
-#else
-  UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = __builtin_sqrtf(x[lane]);
-  return x;
-#endif
-}
-
 // The factor for `count` output channels, at most LANES, and what is then added to them.
 INLINE vec fold_norm(const LiveWeights *live, i64 channel, i64 count, vec *shift) {
   vec scale = splat(1.0f);

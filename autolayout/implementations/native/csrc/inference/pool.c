@@ -1,5 +1,4 @@
-// The maximum, average or Euclidean length of windows that Python lists for each axis. That covers adaptive and global
-// pooling too, and reductions over the spatial axes.
+// The maximum or the average of windows that Python lists for each axis. That covers adaptive pooling too.
 //
 // Contract: no window is empty, and each lies inside the input. A NaN in a window gives NaN.
 #include "call.h"
@@ -7,7 +6,7 @@
 #define GROUP 4     // vectors of channels that are pooled side by side
 #define LONGEST 32  // pixels that are added up in float. Such sums are then added in double precision
 
-enum { AVERAGE, MAXIMUM, LENGTH };
+enum { AVERAGE, MAXIMUM };
 
 typedef struct {
   i64 begin, end;
@@ -42,7 +41,7 @@ INLINE void pool_vectors(const int reduction, const int is_long, i64 lanes, cons
             total[v] = at_least(value, total[v]);
             nan[v] |= value != value;
           } else {
-            total[v] += reduction == LENGTH ? value * value : value;
+            total[v] += value;
           }
         }
         if (is_long && ++added % LONGEST == 0) {
@@ -56,7 +55,6 @@ INLINE void pool_vectors(const int reduction, const int is_long, i64 lanes, cons
     if (is_long) total[v] = __builtin_convertvector(long_total[v] + WIDEN(total[v]), vec);
     vec result = reduction == AVERAGE ? total[v] / divisor : total[v];
     if (reduction == MAXIMUM) result = choose(nan[v], splat(__builtin_nanf("")), result);
-    for (int lane = 0; reduction == LENGTH && lane < LANES; lane++) result[lane] = __builtin_sqrtf(result[lane]);
     store_first(out + c[v], result, lanes);
   }
 }
@@ -79,10 +77,10 @@ static void pool_row(const void *context, i64 task, i64 worker) {
     for (i64 first = begin; first < end; first += GROUP) {
 #define POOL_LANES(lanes, ...) pool_vectors(__VA_ARGS__, lanes, p, in, call->in.pixel_stride, z, y, x, first, out)
 #define POOL(...) (p->channels < LANES ? POOL_LANES(p->channels, __VA_ARGS__) : POOL_LANES(LANES, __VA_ARGS__))
-      switch (p->reduction) {
-        case AVERAGE: is_long ? POOL(AVERAGE, 1) : POOL(AVERAGE, 0); break;
-        case MAXIMUM: POOL(MAXIMUM, 0); break;
-        default: POOL(LENGTH, 1);
+      if (p->reduction == MAXIMUM) {
+        POOL(MAXIMUM, 0);
+      } else {
+        is_long ? POOL(AVERAGE, 1) : POOL(AVERAGE, 0);
       }
     }
   }
@@ -96,4 +94,3 @@ EXPORT void al_pool(const Call *call, const Pool *p) {
 EXPORT_SIZE(Pool);
 EXPORT_VALUE(AVERAGE);
 EXPORT_VALUE(MAXIMUM);
-EXPORT_VALUE(LENGTH);
