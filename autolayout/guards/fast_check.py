@@ -2,6 +2,7 @@
 
 ``FastCheck`` holds the places. Up to Python 3.12 it first reads a stamp: the version number of every dict and the
 class of every object, gathered from memory in one NumPy call. While the stamp stays the same, it skips those places.
+On every version it does the same with the memory of functions, cells and objects with slots.
 """
 
 from __future__ import annotations
@@ -19,11 +20,10 @@ import numpy as np
 import torch
 
 from autolayout import private
-from autolayout.core.objects import MISSING, slot_value
+from autolayout.core.objects import slot_value
 from autolayout.core.prefetch import prefetcher
 
 _COMPARED_BY_VALUE = (int, float, str, bytes, torch.dtype, torch.device)
-_read_slot = types.MemberDescriptorType.__get__
 
 
 def _identities(table: dict) -> list[int]:
@@ -69,14 +69,15 @@ class FastCheck:
         self._owners: list[Any] = []
         self._names: list[str] = []
         self._values: list[Any] = []
-        self._slots: list[types.MemberDescriptorType] = []
-        self._slot_owners: list[Any] = []
-        self._slot_values: list[Any] = []
+        self._fields: list[tuple[Callable[[], Any], Any]] = []  # how to read each, and what it held
+        self._bodies: dict[int, Any] = {}  # the objects in whose own memory those lie
         self._probes: list[tuple[Callable[[], Sequence[Any]], Sequence[Any]]] = []
         self.has_slots = False  # of which it watches only those that the code has loaded so far
         self._tensors_unchanged: Callable[[], bool] | None = None
         self._prefetch: Callable[[], object] = object
         self._read_stamp: Callable[[], object] = object
+        self._read_bodies: Callable[[], object] = object
+        self._last_bodies: object = None
         self._stamp: object = None  # of the tables and the classes, when they were last found to hold
 
     def table(self, table: dict, keys: Set[Any] | None = None) -> None:
@@ -114,6 +115,8 @@ class FastCheck:
     def attribute(self, owner: Any, name: str) -> Any:
         """Watch an attribute that C code stores, and return it."""
         value = getattr(owner, name)
+        if type(owner) in (types.FunctionType, types.CellType):
+            return self._field(owner, functools.partial(getattr, owner, name), value)
         self._owners.append(owner)
         self._names.append(name)
         self._values.append(value)
@@ -121,12 +124,11 @@ class FastCheck:
 
     def slot(self, owner: Any, slot: types.MemberDescriptorType) -> Any:
         """Watch one of an object's ``__slots__``, and return what it holds, or MISSING."""
-        value = slot_value(owner, slot)
-        if value is MISSING:
-            return self.probe(lambda: [slot_value(owner, slot)])[0]
-        self._slots.append(slot)
-        self._slot_owners.append(owner)
-        self._slot_values.append(value)
+        return self._field(owner, functools.partial(slot_value, owner, slot), slot_value(owner, slot))
+
+    def _field(self, owner: Any, read: Callable[[], Any], value: Any) -> Any:
+        self._fields.append((read, value))
+        self._bodies[id(owner)] = owner
         return value
 
     def probe(self, read: Callable[[], Sequence[Any]]) -> Sequence[Any]:
@@ -140,19 +142,23 @@ class FastCheck:
         if (position := self._positions.get(id(owner))) is not None:
             keys = self._keys[position]
             return keys is None or key is None or key in keys
-        return key is None and any(owner is other for other in chain(self._empties, self._sequences, self._owners))
+        cells = (body for body in self._bodies.values() if type(body) is types.CellType)
+        return key is None and any(
+            owner is other for other in chain(self._empties, self._sequences, self._owners, cells)
+        )
 
     def has_more_than_tables(self) -> bool:
         """Return whether any data, as opposed to code and classes, can change while every dict stays as it is."""
         places = self._sequences, self._probes, self._empties
-        return any(places) or self.has_slots or "cell_contents" in self._names
+        return any(places) or self.has_slots or types.CellType in map(type, self._bodies.values())
 
     def close(self) -> None:
         """Note the tensors' metadata. Call it once, before ``holds``."""
         self._tensors_unchanged = private.metadata_check(self.tensors)
         self._read_stamp = stamp_reader([*self.tables, *self._empties], self._objects)
         unstamped = [] if is_supported() else [*self.tables, *self._empties, *self._objects]
-        self._prefetch = prefetcher([*unstamped, *self._owners, *self._values, *self._slot_owners, *self.tensors])
+        self._prefetch = prefetcher([*unstamped, *self._owners, *self._values, *self.tensors])
+        self._read_bodies = body_reader(list(self._bodies.values()))
 
     def holds(self) -> bool:
         """Return whether every watched place holds what it did."""
@@ -164,19 +170,18 @@ class FastCheck:
                 return False
             self._stamp = stamp
         try:
+            if (bodies := self._read_bodies()) != self._last_bodies:
+                if not all(read() is value for read, value in self._fields):
+                    return False
+                self._last_bodies = bodies
             return (
                 all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
-                and all(map(operator.is_, map(_read_slot, self._slots, self._slot_owners), self._slot_values))
                 and list(map(len, self._sequences)) == self._lengths
                 and all(map(operator.is_, chain.from_iterable(self._sequences), self._items))
                 and all(_same_items(read(), values) for read, values in self._probes)
                 and self._tensors_unchanged()
             )
-        except (
-            ValueError,
-            AttributeError,
-            RuntimeError,
-        ):  # a cell or slot was emptied, or a container is being resized
+        except (ValueError, RuntimeError):  # a cell was emptied, or another thread resized a container just now
             return False
 
     def _tables_and_classes_hold(self) -> bool:
@@ -210,8 +215,11 @@ _CLASS_OFFSET, _VERSION_OFFSET = 8, 24  # of ob_type in PyObject, and of ma_vers
 
 
 def _reader(tables: Sequence[dict], objects: Sequence[object]) -> Callable[[], bytes]:
-    kept = (*tables, *objects)
     addresses = [id(table) + _VERSION_OFFSET for table in tables] + [id(value) + _CLASS_OFFSET for value in objects]
+    return _word_reader(addresses, (*tables, *objects))
+
+
+def _word_reader(addresses: Sequence[int], kept: object) -> Callable[[], bytes]:
     start = min(addresses)
     positions = (np.sort(addresses) - start) // _WORD
     # Only the words at ``positions`` may be read: the rest of this span need not even be mapped. So the array is kept
@@ -250,3 +258,18 @@ def stamp_reader(tables: Sequence[dict], objects: Sequence[object] = ()) -> Call
     if is_supported() and all(issubclass(type(table), dict) for table in tables):
         return _reader(tables, objects)
     return object
+
+
+def body_reader(objects: Sequence[object]) -> Callable[[], object]:
+    """Return a function whose result equals an earlier one only if the objects' own memory holds what it did then.
+
+    That covers what a function, a cell or ``__slots__`` refer to. The caller keeps those values alive.
+    """
+    header = object.__basicsize__
+    if not objects:
+        return bytes
+    if sys.implementation.name != "cpython" or header != 2 * _WORD:
+        return object
+    sizes = [type.__dict__["__basicsize__"].__get__(type(value)) for value in objects]
+    ranges = (range(id(value) + header, id(value) + size, _WORD) for value, size in zip(objects, sizes, strict=True))
+    return _word_reader(list(chain.from_iterable(ranges)), tuple(objects))

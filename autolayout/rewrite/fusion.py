@@ -60,9 +60,9 @@ def _is_idle_cast(node: fx.Node, layer: Layer) -> bool:
 
 
 def _ends_a_stretch(node: fx.Node) -> bool:
-    """Return whether a node makes a tensor. A ``cat`` does so in channels_last at no cost, if that is asked of it."""
-    made = node.all_input_nodes[0] if kind(node) == "to_channels_last" else node
-    return "join" in node.meta or kind(made) in _CATS
+    """Return whether a node makes a tensor, or converts one that a kernel or a ``cat`` could make in that layout."""
+    made = node.all_input_nodes[0] if kind(node) in ("to_channels_last", "to_layout") else node
+    return "join" in made.meta or kind(made) in _CATS
 
 
 def may_follow(node: fx.Node, members: dict[fx.Node, None], partition: Partition) -> bool:
@@ -96,7 +96,7 @@ def may_run_first(node: fx.Node, members: dict[fx.Node, None], partition: Partit
 
 
 def _replace(graph: fx.Graph, nodes: list[fx.Node], join: Callable[..., Any] | None, partition: Partition) -> None:
-    """Put one call in the place of some nodes. Views and conversions after the last kernel are left where they are."""
+    """Put one call in the place of some nodes. Views after the last kernel are left where they are."""
     while nodes and not _ends_a_stretch(nodes[-1]):
         nodes.pop()
     kernels = [node for node in nodes if "join" in node.meta]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -25,14 +26,13 @@ from autolayout.implementations.native.planner.values import (
 )
 from autolayout.implementations.patterns.fused import result_shape
 
-# Tuned on a core with 32 KiB of first-level and 512 KiB of second-level cache. Sizes are in floats.
 CHUNK = 256  # steps of a sum that are done at a time. Longer ones are no faster, and round more
-_SMALL_WEIGHTS = 16 << 10  # stay in the cache however few pixels share them
-_CACHED_WEIGHTS = 64 << 10  # more than these do not stay in the second-level cache from one image to the next
+_SMALL_WEIGHTS = 2  # times the first-level cache. So many weights come fast enough however few pixels share them
+_CACHED_WEIGHTS = 0.5  # of the second-level cache. More do not stay there from one image to the next
 _ENOUGH_USES = 64  # of each weight by one image, for fetching it to cost little beside the arithmetic
 _FEW_USES = 48  # with fewer, it is better to leave a thread idle than to have every thread read all the weights
-_EVEN = 0.8  # work is shared evenly enough if the threads are busy for this share of the time
-_TILE_MEMORY = 64 << 10  # for a block of transformed Winograd tiles
+_EVEN = 0.93  # work is shared evenly enough if the threads are busy for this share of the time
+_TILE_MEMORY = 0.5  # of the second-level cache, for a block of transformed Winograd tiles
 _TRANSFORM_CYCLES = 3.0  # for one vector of one Winograd plane
 _MEMORY_CYCLES = 1.0  # to fetch one weight from main memory
 _WINOGRAD_GAIN = 0.9  # it must take less than this share of the direct time, since it also takes more memory
@@ -53,16 +53,25 @@ def parts_for(blocks: int, units: int, threads: int) -> int:
     return min(units, threads // math.gcd(blocks, threads))
 
 
+def _evenness(outputs: int, groups: int, threads: int) -> float:
+    """Return the share of the time that the threads are busy if they divide the output channels in whole panels."""
+    panel, channels = library.panel_channels(), round_up(outputs, library.lanes())
+    units = max(1, channels // panel)
+    edges = [groups * units * part // threads for part in range(threads + 1)]
+    starts = [edge // units * channels + edge % units * panel for edge in edges]
+    return starts[-1] / threads / max(end - start for start, end in itertools.pairwise(starts))
+
+
 @functools.lru_cache(maxsize=4096)
 def _direct_pieces(positions: int, taps: int, depth: int, outputs: int, groups: int, work: WorkSize) -> tuple[int, ...]:
     """Return the block, parts, chunk_taps and chunk_depth of csrc/inference/conv.c."""
     units = groups * max(1, round_up(outputs, library.lanes()) // library.panel_channels())
-    is_small = taps * depth * outputs * groups <= _SMALL_WEIGHTS
+    is_small = taps * depth * outputs * groups <= _SMALL_WEIGHTS * library.cache_floats(1)
     most = 48 if is_small else abi.MOST_PIXELS
-    is_uneven = units < _EVEN * divide_up(units, work.threads) * work.threads and positions >= _FEW_USES * work.threads
+    is_uneven = _evenness(outputs, groups, work.threads) < _EVEN and positions >= _FEW_USES * work.threads
     if is_uneven or units < work.threads or outputs * groups * taps < positions:  # share out pixels, not weights
-        most = min(most, divide_up(positions, 12 * work.threads) * 12)
-    block = _even_block(positions, most, 12, work.threads)
+        most = min(most, max(12, divide_up(positions, work.threads)))
+    block = _even_block(positions, most, 12 if positions >= 8 * most * work.threads else 1, work.threads)
     parts = parts_for(divide_up(positions, block), units, work.threads)
     if depth > CHUNK:
         return block, parts, 1, round_up(divide_up(depth, divide_up(depth, CHUNK)), 16)
@@ -104,7 +113,7 @@ def _winograd_pieces(
     if cycles > _WINOGRAD_GAIN * direct:
         return None
     planes, units = (side + 2) ** 2, max(1, vectors * lanes // panel)
-    most = _TILE_MEMORY // (planes * (steps + min(outputs, 64)))
+    most = int(_TILE_MEMORY * library.cache_floats(2)) // (planes * (steps + min(outputs, 64)))
     most = max(most, 12, min(outputs // 4, 72) if outputs > 128 else 0)  # large weights need more tiles to repay them
     block = _even_block(tiles, min(abi.MOST_TILES, most // 6 * 6), 6, work.threads // math.gcd(groups, work.threads))
     chunk = max(1, 64 // panel)
@@ -181,7 +190,7 @@ def _add_phase(
     weight_count, reuse = taps * depth * weights.outputs, pixels
     if may_tile:
         weight_count, reuse = 4 * weight_count, pixels // 16
-    rereads = reuse < _ENOUGH_USES and weight_count > _CACHED_WEIGHTS
+    rereads = reuse < _ENOUGH_USES and weight_count > _CACHED_WEIGHTS * library.cache_floats(2)
     underfills = pixels < 6 and (builder.batch or 0) >= 16  # as when each row of a matrix counts as an image
     could_add = buffers[2] is None and not activation.kind
     builder.calls.append(KernelCall(buffers, arguments, rereads or underfills, could_add))

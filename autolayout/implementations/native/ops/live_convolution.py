@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 
@@ -10,7 +11,7 @@ import torch
 
 from autolayout import private
 from autolayout.implementations.native import abi, library, tensors
-from autolayout.implementations.native.ops.convolution import CHUNK, parts_for, taps_inside
+from autolayout.implementations.native.ops.convolution import CHUNK, taps_inside
 from autolayout.implementations.native.ops.weights import suits_depthwise
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.calls import KernelCall, WorkSize
@@ -26,11 +27,13 @@ from autolayout.implementations.patterns.fused import result_shape
 from autolayout.implementations.patterns.geometry import Geometry
 
 _SMALLEST_BLOCK = 12  # positions
+_PACKING_COST = 8  # transposing a weight takes as long as using it for so many positions
+_NARROW_PANELS = 0.15  # the share of time that is lost for each vector by which a panel is narrower than three
 # A pointwise weight is not even transposed for so few positions, if it has enough input channels for each of them.
 _FEW_POSITIONS, _INPUTS_PER_POSITION = 16, 12
 _LONGEST_CHUNK = 2 * CHUNK
-_PANEL_FLOATS = 8 << 10  # a packed panel of this size stays in the first-level cache
-_SHARED_WEIGHTS = 32 << 10  # floats. More are worth reading once for all images
+_PANEL_SHARE = 4 / 3  # of the first-level cache. A packed panel may spill a little, since it is read in order
+_SHARED_WEIGHTS, _SHARED_PIXELS = 32 << 10, 128  # more floats are read once for all images, if those are this small
 # With this many floats or more, and at most so many uses of each in a call, reading costs less than hashing.
 _LARGE_WEIGHTS, _POINTWISE_USES, _OTHER_USES = 16 << 10, 256, 32
 _MOST_TAPS_TO_GAIN = 9  # on so small an image, most taps of a larger kernel read only padding, but all are transposed
@@ -102,12 +105,22 @@ def live_weights(
     return LiveWeights(geometry, weight, vectors, eps)
 
 
-def _block_and_parts(positions: int, taps: int, units: int, threads: int) -> tuple[int, int]:
+@functools.lru_cache(maxsize=4096)
+def _block_and_parts(positions: int, taps: int, vectors: int, threads: int) -> tuple[int, int]:
     """Return how to cut the work. Each block of positions packs the weights again, so there are as few as can be."""
-    most = min(abi.MOST_LIVE_PIXELS, abi.MOST_LIVE_ROWS // taps)
-    for_threads = min(divide_up(threads, units), divide_up(positions, 2 * _SMALLEST_BLOCK))
-    block = divide_up(positions, max(divide_up(positions, most), for_threads))
-    return block, parts_for(divide_up(positions, block), units, threads)
+    panel = library.panel_channels() // library.lanes()
+    fewest = divide_up(positions, min(abi.MOST_LIVE_PIXELS, abi.MOST_LIVE_ROWS // taps))
+
+    def cycles(blocks: int, parts: int) -> float:
+        tasks, width = blocks * parts, divide_up(vectors, parts)
+        share = vectors / parts if tasks >= 4 * threads else width  # many tasks even each other out
+        slowness = 1 + _NARROW_PANELS * max(0.0, 3 - vectors / parts / divide_up(width, panel) * 4 / panel)
+        return divide_up(tasks, threads) * share * (divide_up(positions, blocks) * slowness + _PACKING_COST)
+
+    most_blocks = max(fewest, min(fewest + threads, positions // _SMALLEST_BLOCK))
+    options = itertools.product(range(fewest, most_blocks + 1), range(1, min(vectors, threads) + 1))
+    blocks, parts = min(options, key=lambda option: cycles(*option))
+    return divide_up(positions, blocks), parts
 
 
 def convolve_live(
@@ -136,9 +149,10 @@ def convolve_live(
     first_tap, end_tap = taps_inside(by_axis, size, extent, stride)
 
     depth, outputs, lanes = weights.inputs // groups, weights.outputs // groups, library.lanes()
-    units = groups * max(1, round_up(outputs, lanes) // library.panel_channels())
+    vectors = groups * max(1, outputs // lanes)
     chunk_taps = taps if weights.taps_innermost else 1
-    steps = min(CHUNK, _PANEL_FLOATS // library.panel_channels()) if chunk_taps == 1 else CHUNK
+    panel_steps = round(_PANEL_SHARE * library.cache_floats(1)) // library.panel_channels()
+    steps = min(CHUNK, panel_steps) if chunk_taps == 1 else CHUNK
     # Whole vectors of input channels are transposed fastest, where that does not make the chunk too long.
     chunk_depth = min(depth, round_up(divide_up(steps, chunk_taps), lanes), _LONGEST_CHUNK // chunk_taps)
     builder.scratch = max(builder.scratch, chunk_taps * chunk_depth * (library.panel_channels() + lanes))
@@ -148,7 +162,7 @@ def convolve_live(
 
     def arguments(work: WorkSize) -> tuple[str, abi.Struct]:
         positions = work.images * pixels
-        block, parts = _block_and_parts(positions, taps, units, work.threads)
+        block, parts = _block_and_parts(positions, taps, vectors, work.threads)
         return "al_live_conv", abi.Conv(
             in_=size, out=extent, stride=stride, out_step=(extent[1] * extent[2], extent[2], 1), offsets=offsets,
             taps=taps, first_tap=first_tap, end_tap=end_tap, groups=groups, depth=depth, outputs=outputs, zeros=zeros,
@@ -158,6 +172,6 @@ def convolve_live(
 
     buffers = out.buffer, x.buffer, None if residual is None else residual.buffer, builder.live_record()
     is_large = taps * depth * weights.outputs > _SHARED_WEIGHTS
-    is_shared = is_large and 2 * pixels <= abi.MOST_LIVE_PIXELS
+    is_shared = is_large and pixels <= _SHARED_PIXELS
     builder.calls.append(KernelCall(buffers, arguments, is_shared, could_add=residual is None and not activation.kind))
     return out

@@ -26,6 +26,7 @@ from autolayout.implementations.native.planner.values import (
 )
 
 Offsets = tuple[list[Any], list[int] | int]  # see ``Builder.gather_by_offsets``
+_FEWEST_TO_TRANSPOSE = 6  # channels. Fewer are converted faster one by one than in registers
 
 
 class Builder:
@@ -133,7 +134,11 @@ class Builder:
         if not self.converts:
             raise Declined("it would have to be converted")
         result = new_tensor(x.shape[0], x.shape[axis], extent, last)
-        self._gather_input(result, x, [range(size) for size in extent], 0.0)
+        if x.shape[axis] < _FEWEST_TO_TRANSPOSE:
+            self._gather_input(result, x, [range(size) for size in extent], 0.0)
+        else:
+            self.batch = x.shape[0]
+            broadcasting.copy(self, strided.numbers_of(result), self.numbers(x))
         result.buffer.source = None if last else x
         return result
 

@@ -61,6 +61,10 @@ def _to_layout(builder: Builder, x: Value, order: Order) -> Value:
     return x if x.strides == dense_strides(x.shape, order) else _relaid(builder, x, order)
 
 
+def _moves_data(x: Value, order: Order) -> bool:
+    return strided.axes_of(x.shape, x.strides) != strided.axes_of(x.shape, dense_strides(x.shape, order))
+
+
 def _to_channels_last(builder: Builder, x: Value) -> Value:
     order = channels_last(len(x.shape))
     if isinstance(x, Computed):
@@ -201,6 +205,7 @@ def step_for(node: fx.Node, operands: tuple[int, ...]) -> RegionStep:
     """Return the step for a node of a FusionGroup that is not a kernel."""
     arguments, target, is_method, name = argument_maker(node), node.target, node.op == "call_method", kind(node)
     reads_sizes = name in ("shape", "len") or (is_method and name in rules.SIZE_READS)
+    is_result = not node.users
 
     def run(*values: Any) -> Any:
         args, kwargs = arguments(values)
@@ -212,6 +217,8 @@ def step_for(node: fx.Node, operands: tuple[int, ...]) -> RegionStep:
         if reads_sizes or not any(isinstance(value, Shaped) for value in values_in(values)):
             return run(*values)
         args, kwargs = arguments(values)
+        if name == "to_layout" and is_result and not builder.converts and _moves_data(*args):
+            raise Declined("a profile should show the conversion")
         if name in _PLANNERS and args and kwargs.keys() <= _KEYWORDS:
             return _PLANNERS[name](builder, *args, **kwargs)
         x = args[0] if args else None

@@ -32,7 +32,21 @@ INLINE vec vec_expm1(vec x) {
   return power * fraction + (power - 1.0f);
 }
 
-INLINE vec vec_sigmoid(vec x) { return 1.0f / (1.0f + vec_exp(-x)); }
+// Split e^x into *power * result in fewer steps, for x from -87 to 89. The error grows to 1e-6 at those ends.
+INLINE vec split_exp_quickly(vec x, vec *power) {
+  const float rounder = 12583039.0f, log2_e = 1.44269504f;
+  vec shifted = x * log2_e + rounder, r = x * log2_e - (shifted - rounder);
+  *power = (vec)((bits)shifted << 23);
+  vec series = (((r * 1.32764716e-3f + 9.67554133e-3f) * r + 5.55071327e-2f) * r + 2.40221197e-1f) * r + 6.93146967e-1f;
+  return series * r + 1.0f;
+}
+
+INLINE vec one_plus_exp(vec x) {
+  vec power, fraction = split_exp_quickly(at_most(splat(89.0f), at_least(splat(-87.0f), x)), &power);
+  return power * fraction + 1.0f;
+}
+
+INLINE vec vec_sigmoid(vec x) { return 1.0f / one_plus_exp(-x); }
 
 INLINE vec vec_tanh(vec x) {
   vec grown = vec_expm1(at_most(splat(20.0f), x + x));
@@ -59,10 +73,10 @@ INLINE vec activate(int kind, vec x, vec a, vec b) {
     case HARDSIGMOID: return vec_hardsigmoid(x);
     case LEAKY_RELU: return choose(x > 0.0f, x, x * a);
     case SIGMOID: return vec_sigmoid(x);
-    case SILU: return x / (1.0f + vec_exp(-x));
+    case SILU: return x / one_plus_exp(-x);
     case TANH: return vec_tanh(x);
     case GELU: return x * vec_normal_cdf(x);
-    case GELU_TANH: return x / (1.0f + vec_exp(x * (x * x * -0.0713548163f - 1.59576912f)));
+    case GELU_TANH: return x / one_plus_exp(x * (x * x * -0.0713548163f - 1.59576912f));
     case MISH: {
       vec e = vec_exp(at_most(splat(20.0f), x)), n = choose(x < -87.0f, splat(0.0f), e * (e + 2.0f));
       return x * (n / (n + 2.0f));

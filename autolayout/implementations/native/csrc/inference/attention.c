@@ -33,12 +33,10 @@ typedef struct {
   const Adjustment *adjustments;
 } Attention;
 
-// e^x for x <= 0, to 2e-7 of e^0. It is exactly zero below -80, so masked keys add nothing.
+// e^x for x <= 0. It is exactly zero below -80, so masked keys add nothing.
 INLINE vec weight_of(vec x) {
-  const float rounder = 12583039.0f, log2_e = 1.44269504f;  // see split_exp
-  vec shifted = x * log2_e + rounder, r = x * log2_e - (shifted - rounder);
-  vec series = (((r * 1.32764716e-3f + 9.67554133e-3f) * r + 5.55071327e-2f) * r + 2.40221197e-1f) * r + 6.93146967e-1f;
-  return choose(x < -80.0f, splat(0.0f), (series * r + 1.0f) * (vec)((bits)shifted << 23));
+  vec power, fraction = split_exp_quickly(x, &power);
+  return choose(x < -80.0f, splat(0.0f), power * fraction);
 }
 
 static void adjust(const Adjustment *adjustment, vec *scores, const vec *operand, i64 count) {

@@ -15,7 +15,7 @@
 #include "../common/transpose.h"
 #include "conv.h"
 
-#define MOST_LIVE_PIXELS 256
+#define MOST_LIVE_PIXELS 512
 #define MOST_LIVE_ROWS 6144
 #define ROW_AHEAD 128         // bytes that are fetched early in each row of the weight
 #define DOT_ROWS (PANEL + 2)  // with DOT_COLUMNS, as many sums as the registers have room for
@@ -208,10 +208,11 @@ static void convolve_live_block(const void *context, i64 task, i64 worker) {
   const Conv *c = ((const Job *)context)->arguments;
   i64 positions = call->images * pixels_in(c->out), blocks = divide_up(positions, c->block);
   i64 first = task % blocks * c->block, part = task / blocks;
-  i64 vectors = divide_up(c->outputs, LANES), units = units_in(vectors);
+  // Threads divide the whole vectors. A last one that is not whole overlaps its neighbour, and so goes with that.
+  i64 vectors = divide_up(c->outputs, LANES), units = larger(1, c->outputs / LANES);
   i64 first_unit = c->groups * units * part / c->parts, end_unit = c->groups * units * (part + 1) / c->parts;
-  i64 begin = first_unit / units * c->outputs + first_unit % units * PANEL * LANES;
-  i64 end = end_unit / units * c->outputs + end_unit % units * PANEL * LANES;
+  i64 begin = first_unit / units * c->outputs + first_unit % units * LANES;
+  i64 end = end_unit / units * c->outputs + end_unit % units * LANES;
 
   LiveBlock block;
   block.conv = c, block.live = (const LiveWeights *)call->third.data;
@@ -228,11 +229,11 @@ static void convolve_live_block(const void *context, i64 task, i64 worker) {
   if (c->narrow) {
     for (i64 at = begin; at < end; at += LANES) check += multiply_untransposed(&block, at, smaller(LANES, end - at));
   } else {
-    for (i64 unit = first_unit; unit < end_unit; unit++) {
-      i64 stop = unit_start(unit % units + 1, vectors);
-      for (i64 v = unit_start(unit % units, vectors), width; v < stop; v += width) {
-        width = panel_width(vectors - v);
-        check += multiply_live_panel(&block, unit / units, v, width, call->scratch + worker * call->scratch_size);
+    for (i64 group = first_unit / units; group * units < end_unit; group++) {
+      i64 stop = (group + 1) * units <= end_unit ? vectors : end_unit % units;
+      for (i64 v = larger(0, first_unit - group * units), width; v < stop; v += width) {
+        width = panel_width(stop - v);
+        check += multiply_live_panel(&block, group, v, width, call->scratch + worker * call->scratch_size);
       }
     }
   }
