@@ -98,6 +98,7 @@ Depthwise = _struct(
     "Depthwise", "Extent in_ out kernel stride padding dilation", "i64 channels members", "pointer weights bias zeros",
     "i64 tile", "Activation activation",
 )
+Bottleneck = _struct("Bottleneck", "i64 stripes band expanded_rows", "Conv expand project", "Depthwise depthwise")
 Instruction = _struct("Instruction", "i64 operation a b c", "Activation activation")
 Elementwise = _struct("Elementwise", "i64 rank operands instructions rows columns", "pointer sizes strides program")
 Reduce = _struct(

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.ops import convolution, moves, pools
 from autolayout.implementations.native.ops.weights import ConvolutionWeights
-from autolayout.implementations.native.planner import executable
+from autolayout.implementations.native.planner import bands, executable
 from autolayout.implementations.native.planner.elementwise import elementwise
 from autolayout.implementations.native.planner.region import Region, RegionStep
 from autolayout.implementations.native.planner.values import new_tensor
@@ -165,6 +165,47 @@ def test_convolutions_to_few_channels(window, vectors, outputs, epilogue, has_re
 def test_sums_that_are_done_in_chunks(taps, inputs, outputs, epilogue, run):
     geometry = Geometry((taps,), (1,), (taps // 2,), (1,), (0,))
     check_convolution(geometry, (2, inputs // 16 * 16 if outputs == 3 else inputs, 201), outputs, epilogue, True, run)
+
+
+@examples(80)
+@given(
+    st.tuples(st.integers(1, 3), channels, st.integers(1, 40), st.integers(1, 20)),
+    st.tuples(st.integers(2, 70), channels, st.booleans()),
+    st.tuples(st.sampled_from([1, 3, 5]), st.integers(1, 3), st.integers(0, 6), st.integers(1, 2)),
+    st.sampled_from([0.001, 0.02, 0.4]),
+    epilogues,
+    runs,
+)
+def test_bottlenecks_by_bands_of_rows(shape, widths, window, band, epilogue, run):
+    (middle, outputs, projects), (taps, _, padding, gap), x = widths, window, images(run, *shape)
+    assume(min(shape[2:]) + 2 * padding > gap * (taps - 1))
+    point, filters = (
+        Geometry((1, 1), (1, 1), (0, 0), (1, 1), (0, 0)),
+        Geometry(*zip(window, window, strict=True), (0, 0), middle),
+    )
+    layers = [(point, shape[1], middle), (filters, 1, middle), (point, middle, outputs)][: 2 + projects]
+    want, packed, activation = x.double(), [], abi.activation(epilogue)
+    for geometry, inputs, count in layers:
+        weight = torch.randn(count, inputs, *geometry.kernel) / math.sqrt(inputs * math.prod(geometry.kernel))
+        bias = torch.randn(count)
+        plain = torch.convolution(want.contiguous(), weight.double(), bias.double(), *geometry.arguments)
+        residual = torch.randn(plain.shape)
+        want = epilogue.apply(plain, residual if len(packed) == 2 else None)
+        packed.append(ConvolutionWeights(weight, bias, geometry))
+
+    def plan(builder, x, residual):
+        x, residual = map(builder.operand, (x, residual))
+        for index, weights in enumerate(packed):
+            x = convolution.convolve(builder, weights, x, residual if index == 2 else None, activation)
+        return x
+
+    with pytest.MonkeyPatch.context() as patch:
+        joined, real = [], bands._joined
+        patch.setattr(bands, "_LEAST_EXPANDED", 0)
+        patch.setattr(bands, "_BAND", band)
+        patch.setattr(bands, "_joined", lambda *calls: joined.append(calls[-1] is not None) or real(*calls))
+        assert_like(natively(plan, x, residual), want)
+    assert joined == [projects]
 
 
 def test_winograd():

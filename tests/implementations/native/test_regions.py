@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from autolayout.implementations.native import library
+from autolayout.implementations.native.ops import moves
 from autolayout.implementations.native.planner import executable, region
 from tests.support import Net, assert_close, assert_fast, assert_same, conv, forced, image, norm, operators
 
@@ -115,6 +116,18 @@ def test_norms_over_every_tail_size(channels):
 
     check()
     assert "native_conv_joined" in fast.code and "norm(" not in fast.code
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_an_enlarged_output_is_computed_in_the_originals_layout(align_corners, monkeypatch):
+    model = nn.Sequential(conv(3, 5), nn.Upsample((37, 41), mode="bilinear", align_corners=align_corners)).eval()
+    fast, planned, real = forced(model, image(2, 3)), [], moves._resize_planes
+    monkeypatch.setattr(moves, "_resize_planes", lambda *args: planned.append(args[0].shape[2]) or real(*args))
+    broken = image(2, 3, 9)
+    broken[1, 0, 4, 4] = math.inf
+    for x in (image(1, 3, 5), image(3, 3, 18), image(2, 3, 30), broken):
+        assert_same(fast, model, x)
+    assert planned == [5, 18, 9]
 
 
 def test_a_layer_that_declines_a_size_runs_through_torch_and_the_rest_stays_native():

@@ -13,7 +13,7 @@ from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.ops import moves
 from autolayout.implementations.native.ops.weights import ConvolutionWeights, Phase
 from autolayout.implementations.native.planner.builder import Builder
-from autolayout.implementations.native.planner.calls import KernelCall, WorkSize
+from autolayout.implementations.native.planner.calls import DEPTHWISE, POINTWISE, KernelCall, WorkSize
 from autolayout.implementations.native.planner.elementwise import elementwise
 from autolayout.implementations.native.planner.values import (
     Buffer,
@@ -193,7 +193,8 @@ def _add_phase(
     rereads = reuse < _ENOUGH_USES and weight_count > _CACHED_WEIGHTS * library.cache_floats(2)
     underfills = pixels < 6 and (builder.batch or 0) >= 16  # as when each row of a matrix counts as an image
     could_add = buffers[2] is None and not activation.kind
-    builder.calls.append(KernelCall(buffers, arguments, rereads or underfills, could_add))
+    form = POINTWISE if geometry.is_pointwise and not geometry.transposed and size == extent == (1, 1, pixels) else ""
+    builder.calls.append(KernelCall(buffers, arguments, rereads or underfills, could_add, form))
 
 
 def _add_depthwise(
@@ -208,13 +209,14 @@ def _add_depthwise(
     if geometry.transposed:  # its taps were packed in reverse
         axes = zip(geometry.kernel, geometry.dilation, padding, strict=True)
         padding = tuple((taps - 1) * gap - pad for taps, gap, pad in axes)
+    form = DEPTHWISE if geometry.rank == 2 else ""
     arguments = abi.Depthwise(
         in_=in_3d(x.extent), out=in_3d(out.extent), kernel=in_3d(geometry.kernel), stride=in_3d(geometry.stride),
         padding=in_3d(padding, 0), dilation=in_3d(geometry.dilation), channels=weights.outputs,
         members=weights.inputs // geometry.groups, weights=weights.depthwise.data_ptr(), bias=weights.bias,
         zeros=weights.zeros, tile=tile, activation=activation,
     )  # fmt: skip
-    builder.calls.append(KernelCall((out.buffer, x.buffer), ("al_depthwise", arguments)))
+    builder.calls.append(KernelCall((out.buffer, x.buffer), ("al_depthwise", arguments), form=form))
 
 
 def convolve(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +16,17 @@ from autolayout.capture.program import info
 from autolayout.implementations.aten import shuffle
 from autolayout.implementations.native import abi, layer, library, tensors
 from autolayout.implementations.native.ops import assembly, general
+from autolayout.implementations.native.planner import broadcasting, strided
 from autolayout.implementations.native.planner.builder import Builder, Offsets
 from autolayout.implementations.native.planner.calls import KernelCall
-from autolayout.implementations.native.planner.values import Buffer, Declined, PlannedTensor, in_3d, new_tensor
+from autolayout.implementations.native.planner.values import (
+    IMAGE,
+    PIXEL,
+    Buffer,
+    Declined,
+    PlannedTensor,
+    new_tensor,
+)
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
 from autolayout.layers.site import Site
@@ -130,12 +139,37 @@ def interpolate(
         return out
     if builder.careful or _LINEAR[mode] != len(axes):
         raise Declined("it is for finite numbers")
-    blends = np.concatenate([_blends(*axis, bool(align_corners)) for axis in [(1, 1)] * (3 - len(axes)) + axes])
-    arguments = abi.Resize(
-        in_=in_3d(x.extent), out=in_3d(out.extent), channels=x.shape[1], blends=builder.table(blends)
-    )
-    builder.calls.append(KernelCall((out.buffer, x.buffer), ("al_resize", arguments)))
+    _add_resize(builder, out.buffer, x.buffer, axes, bool(align_corners))
+    if len(axes) == 2 and out.shape[2] >= 2 * x.shape[2] and out.shape[3] >= library.lanes():
+        make = functools.partial(_resize_planes, x, out.extent, bool(align_corners))
+        out.buffer.planes = out.shape, strided.numbers_of(out).axes, make
     return out
+
+
+def _add_resize(builder: Builder, out: Buffer, x: Buffer, axes: list[tuple[int, int]], align_corners: bool) -> None:
+    """Add a call of csrc/inference/resize.c. Each of ``axes`` is a length before and after."""
+    axes = [(1, 1)] * (3 - len(axes)) + axes
+    blends = builder.table(np.concatenate([_blends(*axis, align_corners) for axis in axes]))
+    size, extent = zip(*axes, strict=True)
+    arguments = abi.Resize(in_=size, out=extent, channels=x.channels, blends=blends)
+    builder.calls.append(KernelCall((out, x), ("al_resize", arguments)))
+
+
+def _resize_planes(x: PlannedTensor, extent: tuple[int, ...], align_corners: bool, builder: Builder) -> strided.Strided:
+    """Add an enlargement whose result is contiguous. Only the width is resized before the tensor is converted."""
+    (batch, channels, height, width), (new_height, new_width) = x.shape, extent
+
+    def planes(rows: int) -> strided.Strided:
+        axes = strided.axes_of((batch, channels, rows, new_width), (IMAGE, rows * PIXEL, PIXEL, 1))
+        return strided.Strided(Buffer(channels * rows, new_width), axes)
+
+    wide, result = new_tensor(batch, channels, (height, new_width)), planes(new_height)
+    _add_resize(builder, wide.buffer, x.buffer, [(height, height), (width, new_width)], align_corners)
+    rows = broadcasting.copy(builder, planes(height), strided.numbers_of(wide))
+    _add_resize(
+        builder, result.buffer, rows.buffer, [(channels, channels), (height, new_height), (1, 1)], align_corners
+    )
+    return result
 
 
 def _pixel_shuffle(builder: Builder, x: PlannedTensor, upscale_factor: int) -> PlannedTensor:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from autolayout.implementations.native import abi
-from autolayout.implementations.native.planner.calls import Arguments, KernelCall, WorkSize
+from autolayout.implementations.native.planner.calls import Arguments, KernelCall, WorkSize, uses_of
 from autolayout.implementations.native.planner.strided import merged_together
 from autolayout.implementations.native.planner.values import PIXEL, Buffer, divide_up, round_up
 
@@ -169,7 +168,7 @@ def _inlined(call: ElementwiseCall, earlier: KernelCall) -> KernelCall | None:
         return None
     residual = step.c if step.a == uses[0] else step.a
     buffers = call.out.buffer, earlier.buffers[1], residual.buffer, *earlier.buffers[3:]
-    return KernelCall(buffers, earlier.arguments, earlier.shared)
+    return replace(earlier, buffers=buffers, could_add=False)
 
 
 def fuse(calls: Sequence[KernelCall | Buffer], outputs: Sequence[Buffer]) -> list[KernelCall | Buffer]:
@@ -177,10 +176,7 @@ def fuse(calls: Sequence[KernelCall | Buffer], outputs: Sequence[Buffer]) -> lis
 
     That saves a pass over memory for each: arithmetic becomes one program, and a residual goes into its product.
     """
-    uses = Counter(buffer.root()[0] for buffer in outputs)
-    for call in calls:
-        buffers = (call, *(call.parts or ())) if isinstance(call, Buffer) else call.buffers
-        uses.update({buffer.root()[0] for buffer in buffers if buffer is not None})
+    uses = uses_of(calls, outputs)
     kept: dict[KernelCall | Buffer, None] = {}
     writers: dict[Buffer | None, KernelCall] = {}
     for call in calls:

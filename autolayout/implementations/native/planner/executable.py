@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from autolayout.implementations.native import abi, library, tensors
-from autolayout.implementations.native.planner import broadcasting, elementwise, memory, strided
+from autolayout.implementations.native.planner import bands, broadcasting, elementwise, memory, strided
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.calls import KernelCall, WorkSize
 from autolayout.implementations.native.planner.strided import Computed
@@ -61,6 +61,11 @@ def _is_laid_out(value: Computed, batch: int) -> bool:
 def _place_output(builder: Builder, value: Computed, base: int) -> Buffer:
     """Make a dense value one of the executable's tensors, with a copy if its numbers lie otherwise."""
     buffer = value.numbers.buffer
+    if buffer.planes is not None and not _is_laid_out(value, builder.batch or 1):
+        shape, axes, make = buffer.planes
+        if (value.shape, value.numbers.axes, value.strides[-1]) == (shape, axes, 1):
+            planes = Computed(make(builder))
+            planes.strides, value, buffer = value.strides, planes, planes.numbers.buffer
     if _is_laid_out(value, builder.batch or 1):
         buffer.place = (base, 0, buffer.pixels * buffer.channels, buffer.channels)
         return buffer
@@ -98,7 +103,8 @@ class Executable:
         self._rounds = any(base.dtype != torch.float32 for base in bases)
         self._is_direct = list(outputs) == bases
         buffers = [_place_output(builder, base, at) for at, base in enumerate(bases, abi.FIRST_TENSOR + inputs)]
-        calls = memory.without_cats(elementwise.fuse(memory.needed(builder.calls, buffers), buffers))
+        fused = elementwise.fuse(memory.needed(builder.calls, buffers), buffers)
+        calls = memory.without_cats(bands.fuse(builder, fused, buffers, threads))
         places = [buffer.root()[0].place for call in calls for buffer in call.buffers if buffer is not None]
         read = {place[0] - abi.FIRST_TENSOR for place in places if place is not None}
         self._is_read = [index in read for index in range(inputs)]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -24,9 +26,11 @@ class Buffer:
         place: Where it lies. None until the executable's memory is laid out, unless it is an input or a weight.
         parts: For the result of a ``cat``, the buffers that were joined.
         source: For an input that had to be converted, that input.
+        planes: If its images can be computed faster than converted as one plane for each channel: their shape, their
+            axes in this buffer, and a function that takes the Builder and plans that.
     """
 
-    __slots__ = ("channels", "offset", "parent", "parts", "pixels", "place", "source")
+    __slots__ = ("channels", "offset", "parent", "parts", "pixels", "place", "planes", "source")
 
     def __init__(self, pixels: int, channels: int, place: Place | None = None) -> None:
         self.pixels, self.channels, self.place = pixels, channels, place
@@ -34,6 +38,7 @@ class Buffer:
         self.offset = 0
         self.parts: list[Buffer] | None = None
         self.source: Input | None = None
+        self.planes: tuple[torch.Size, Any, Callable[[Any], Any]] | None = None
 
     def slice(self, start: int, channels: int, pixels: int | None = None) -> Buffer:
         """Return some of the channels, and by default all of the pixels, from an offset on. Nothing is copied."""

@@ -18,6 +18,8 @@ typedef struct {
   Activation activation;
 } Conv;
 
+EXPORT void al_conv(const Call *call, const Conv *c);
+
 // Output positions that follow each other along one row.
 typedef struct {
   i64 image, z, y, x, count;

@@ -6,7 +6,7 @@
 // Contract: a group has `members` channels, in both the input and the result, and that divides LANES. Only a depthwise
 // convolution may have fewer than LANES channels. There are at most MOST_DEPTHWISE_TAPS taps, and the weights are
 // stored as [vector][tap][member][lane].
-#include "call.h"
+#include "depthwise.h"
 
 #define MOST_DEPTHWISE_TAPS 1024
 #define MOST_OUTPUTS 10  // in a tile
@@ -14,14 +14,6 @@
 
 // What a vector holds: a channel in each lane, channels in some lanes only, several groups, or one group.
 enum { CHANNELS, FEW_CHANNELS, GROUPS, ONE_GROUP };
-
-typedef struct {
-  Extent in, out, kernel, stride, padding, dilation;
-  i64 channels, members;
-  const float *weights, *bias, *zeros;
-  i64 tile;  // outputs in a tile: 5, 7, 8 or 10
-  Activation activation;
-} Depthwise;
 
 // The pieces of the kernel that reach the image from one row of outputs. A piece is K taps along the width.
 typedef struct {
