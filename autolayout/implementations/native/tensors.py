@@ -52,7 +52,7 @@ def is_vector(value: Any, length: int) -> bool:
 def address(tensor: torch.Tensor | None, writes: bool = False) -> int | None:
     """Return where a tensor's memory starts, or None for None.
 
-    Only a tensor that ``empty`` or ``empty_image`` has just made may reach the C by another way.
+    Only a tensor that has just been checked, or made by ``empty`` or ``empty_image``, may reach the C by another way.
 
     Raises:
         RuntimeError: If the tensor is not plain.
@@ -62,6 +62,11 @@ def address(tensor: torch.Tensor | None, writes: bool = False) -> int | None:
     if not is_plain(tensor):
         raise RuntimeError("a native kernel cannot read this tensor: its data is not allocated, or is not float32")
     return tensor.data_ptr() if writes else _const_data_ptr(tensor)
+
+
+def known_address(tensor: torch.Tensor | None) -> int | None:
+    """Return ``address(tensor)`` for a tensor that is only read, and that this call has just checked or made."""
+    return None if tensor is None else _const_data_ptr(tensor)
 
 
 def empty(*shape: int) -> torch.Tensor:

@@ -70,7 +70,8 @@ def _is_pure(partition: Partition, layer: Layer) -> bool:
     if not all(tensor_meta(value) or type(info(value).value) is int for value in layer.inputs):
         return False
     used = [value for node in layer.nodes for value in node.all_input_nodes if value not in layer.nodes]
-    if any(groups.get(value) is groups[layer.output] for value in used):
+    # A result that may be a view of an input can be a copy, unless a write would tell the two apart.
+    if groups[layer.output].shared_write and any(groups.get(value) is groups[layer.output] for value in used):
         return False
     for value in _written(layer):
         if value.op == "get_attr":

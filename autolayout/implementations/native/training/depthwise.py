@@ -13,7 +13,7 @@ from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten import training
 from autolayout.implementations.native import abi, layer, library, tensors
-from autolayout.implementations.native.tensors import address
+from autolayout.implementations.native.tensors import address, known_address
 from autolayout.implementations.native.training import activation
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.layers.site import Site
@@ -50,8 +50,8 @@ class NativeDepthwise(torch.autograd.Function):
         ctx.plan = plan
         ctx.save_for_backward(x, weight)
         (x, pixel_stride), weight, y = tensors.pixels_of(x), weight.contiguous(), tensors.empty_image(plan.output_shape)
-        call = abi.TrainDepthwise(window=plan.window, channels=plan.shape[1], x=address(x), x_stride=pixel_stride)
-        call.weight, call.bias, call.result = address(weight), address(bias), y.data_ptr()
+        call = abi.TrainDepthwise(window=plan.window, channels=plan.shape[1], x=known_address(x), x_stride=pixel_stride)
+        call.weight, call.bias, call.result = known_address(weight), known_address(bias), y.data_ptr()
         library.call("al_train_depthwise", call)
         return y
 
@@ -68,10 +68,10 @@ class NativeDepthwise(torch.autograd.Function):
         )
         if wanted[0]:
             weight, dx = stored.contiguous(), tensors.empty_image(plan.shape)
-            call.weight, call.result = address(weight), dx.data_ptr()
+            call.weight, call.result = known_address(weight), dx.data_ptr()
         if wanted[1]:
             (x, call.x_stride), dweight = tensors.pixels_of(x), tensors.empty(*plan.weight_shape)
-            call.x, call.dweight = address(x), dweight.data_ptr()
+            call.x, call.dweight = known_address(x), dweight.data_ptr()
         if wanted[0] or wanted[1]:
             library.call("al_train_depthwise", call)
         dbias = activation.backward(abi.NO_ACTIVATION, None, grad, sums=True)[1] if wanted[2] else None

@@ -14,7 +14,7 @@ import torch
 from autolayout.core.autograd import is_ordinary_backward, only_wanted, torch_gradients
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.native import abi, layer, library, tensors
-from autolayout.implementations.native.tensors import address
+from autolayout.implementations.native.tensors import address, known_address
 from autolayout.implementations.native.training import activation
 from autolayout.implementations.patterns import norm as norm_patterns
 from autolayout.implementations.patterns.epilogue import Epilogue
@@ -36,13 +36,13 @@ class NormLayer:
         return shape[0] if self.per_image else 1
 
     def arguments(self, x: torch.Tensor, stride: int, weight: Any, bias: Any, slopes: Any) -> abi.Struct:
-        """Return the ``abi.Norm`` of both passes, without its statistics. The caller keeps the tensors alive."""
+        """Return the ``abi.Norm`` of both passes, without its statistics. The caller checks and keeps the tensors."""
         fused, channels, samples = self.fused, x.shape[1], self.samples(x.shape)
         return abi.Norm(
             samples=samples, pixels=x.numel() // channels // samples, channels=channels,
             group_size=channels // fused.groups if fused.groups else 1, frozen=fused.kind == FROZEN, eps=fused.eps,
-            momentum=fused.momentum, activation=self.activation, x=address(x), x_stride=stride, weight=address(weight),
-            bias=address(bias), slope=address(slopes),
+            momentum=fused.momentum, activation=self.activation, x=known_address(x), x_stride=stride, weight=known_address(weight),
+            bias=known_address(bias), slope=known_address(slopes),
         )  # fmt: skip
 
     def fits(self, x: torch.Tensor, residual: Any, slope: Any, *vectors: Any) -> bool:
@@ -80,7 +80,7 @@ class NativeNorm(torch.autograd.Function):
         call.norm.statistics = statistics.data_ptr()
         if residual is not None:
             residual, call.residual_stride = tensors.pixels_of(residual)
-            call.residual = address(residual)
+            call.residual = known_address(residual)
         mean, var = running
         if call.norm.frozen:
             call.running_mean, call.running_var = address(mean), address(var)
@@ -107,7 +107,7 @@ class NativeNorm(torch.autograd.Function):
         if not tensors.is_vector(statistics, length):  # a saved-tensor hook changed it
             statistics = tensors.empty(length).copy_(statistics)
         call = abi.NormBackward(norm=norm.arguments(x, pixel_stride, weight, bias, slopes))
-        call.norm.statistics = address(statistics)
+        call.norm.statistics = known_address(statistics)
         grad, call.grad_stride = tensors.pixels_of(grad)
         dx = tensors.empty_image(shape) if wanted[0] else None
         dz = grad  # the gradient before the activation
@@ -115,7 +115,7 @@ class NativeNorm(torch.autograd.Function):
             dz = dx if y is None and dx is not None else tensors.empty_image(shape)
         y = None if y is None else tensors.dense_pixels(y)
         dweight, dbias, dslope = (tensors.empty(channels) if is_wanted else None for is_wanted in wanted[1:4])
-        call.grad, call.y, call.dz = address(grad), address(y), address(dz)
+        call.grad, call.y, call.dz = address(grad), known_address(y), known_address(dz)
         call.dx, call.dweight, call.dbias, call.dslope = (
             None if new is None else new.data_ptr() for new in (dx, dweight, dbias, dslope)
         )
