@@ -131,7 +131,9 @@ def assert_close(got, want, tolerance=1e-4):
     """Relative to the size of each tensor, rather than of each element."""
     assert type(got) is type(want)
     for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True):
-        if isinstance(b, torch.Tensor):
+        if isinstance(b, torch.Tensor) and b.dtype == torch.bool:
+            assert torch.equal(a, b)
+        elif isinstance(b, torch.Tensor):
             size = float(b.detach().nan_to_num(0, 0, 0).abs().max()) if b.numel() else 0
             torch.testing.assert_close(a, b, rtol=0, atol=tolerance * max(size, 0.1), equal_nan=True)
         elif isinstance(b, Gradients):

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import networkx as nx
 from torch import fx
 
 from autolayout.capture import aliasing
@@ -101,6 +100,8 @@ class Analysis:
 
     def _images(self) -> set[fx.Node]:
         """Return the tensors whose second axis is channels: those that share axes with a convolution or a pool."""
+        import networkx as nx  # which is slow, and a program that is never planned does not need
+
         sets: Any = nx.utils.UnionFind()
         anchors = []
         for node in self.nodes.values():

@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-import networkx as nx
-
 from autolayout.plan.records import (
     AS_WRITTEN,
     CHANNELS_LAST,
@@ -153,6 +151,8 @@ def legalize(wanted: Choices, values: Sequence[Value]) -> Choices:
 
 def connected(members: Sequence[str], values: Sequence[Value]) -> list[list[str]]:
     """Return the members grouped by the values that join them, in their own order."""
+    import networkx as nx  # which is slow, and a program that is never planned does not need
+
     sets, inside = nx.utils.UnionFind(members), set(members)
     for value in values:
         sets.union(*[name for name in (value.producer, *value.consumers) if name in inside])

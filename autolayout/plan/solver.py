@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import networkx as nx
-
 from autolayout.plan.records import Value
 
 _ORIGINAL, _CHANNELS_LAST = ("terminal", 0), ("terminal", 1)
@@ -21,6 +19,8 @@ def solve(costs: Mapping[str, Costs], values: Sequence[Value]) -> set[str]:
 
     A conversion is charged once, however many consumers share it. Of equally cheap plans, the smallest wins.
     """
+    import networkx as nx  # which is slow, and a program that is never planned does not need
+
     free = {name for name, (_, converted) in costs.items() if converted is not None}
     network: nx.DiGraph = nx.DiGraph()
     network.add_nodes_from([_ORIGINAL, _CHANNELS_LAST])

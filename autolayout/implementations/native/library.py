@@ -102,7 +102,7 @@ def panel_channels() -> int:
 def cache_floats(level: int) -> int:
     """Return how many floats one core's first-level or second-level data cache holds."""
     key, usual_bytes = {1: ("l1d_cache_size", 32 << 10), 2: ("l2_cache_size", 512 << 10)}[level]
-    reported = getattr(torch.cpu, "get_capabilities", dict)().get(key) or usual_bytes  # since torch 2.11
+    reported = torch.cpu.get_capabilities().get(key) or usual_bytes
     return min(max(reported, usual_bytes // 2), 4 * usual_bytes) // 4  # Apple reports a cache that several cores share
 
 

@@ -33,6 +33,7 @@ _ENOUGH_USES = 64  # of each weight by one image, for fetching it to cost little
 _FEW_USES = 48  # with fewer, it is better to leave a thread idle than to have every thread read all the weights
 _EVEN = 0.93  # work is shared evenly enough if the threads are busy for this share of the time
 _TILE_MEMORY = 0.5  # of the second-level cache, for a block of transformed Winograd tiles
+_FEWEST_TILES = 4  # or pixels, in a block
 _TRANSFORM_CYCLES = 3.0  # for one vector of one Winograd plane
 _MEMORY_CYCLES = 1.0  # to fetch one weight from main memory
 _WINOGRAD_GAIN = 0.9  # it must take less than this share of the direct time, since it also takes more memory
@@ -41,7 +42,7 @@ _WINOGRAD_GAIN = 0.9  # it must take less than this share of the direct time, si
 def _even_block(count: int, most: int, multiple: int, threads: int) -> int:
     """Return a block size of at most ``most`` that cuts ``count`` evenly, and into equal shares for the threads."""
     blocks = divide_up(count, most)
-    if blocks > 1:
+    if blocks > 1 and count >= _FEWEST_TILES * threads:
         blocks = round_up(blocks, threads)
     return min(most, round_up(divide_up(count, blocks), multiple))
 
@@ -115,7 +116,10 @@ def _winograd_pieces(
     planes, units = (side + 2) ** 2, max(1, vectors * lanes // panel)
     most = int(_TILE_MEMORY * library.cache_floats(2)) // (planes * (steps + min(outputs, 64)))
     most = max(most, 12, min(outputs // 4, 72) if outputs > 128 else 0)  # large weights need more tiles to repay them
-    block = _even_block(tiles, min(abi.MOST_TILES, most // 6 * 6), 6, work.threads // math.gcd(groups, work.threads))
+    threads = work.threads // math.gcd(groups, work.threads)
+    if units < threads:  # the channels alone cannot keep the threads busy
+        most = min(most, max(_FEWEST_TILES, divide_up(tiles * units, threads)))
+    block = _even_block(tiles, min(abi.MOST_TILES, most), 6 if tiles >= 24 * threads else 1, threads)
     chunk = max(1, 64 // panel)
     width = min(vectors * lanes, (chunk + 1) * panel - lanes)
     scratch = planes * (block * (steps + width) + 2 * abi.GAP) + 16

@@ -22,7 +22,7 @@ _EXPONENTS = (1, 2, 3, -1, 0.5, -0.5)
 
 def apply(builder: Builder, operation: int, *operands: Any) -> Computed:
     """Add one operation of csrc/inference/elementwise.c. Each operand is a value, a number, or None."""
-    leaves = [None if operand is None else builder.numbers(operand) for operand in operands]
+    leaves: list[Any] = [None if operand is None else builder.numbers(operand) for operand in operands]
     return Computed(broadcasting.compute(builder, Expression(operation, *leaves)))
 
 

@@ -41,8 +41,8 @@ class NormLayer:
         return abi.Norm(
             samples=samples, pixels=x.numel() // channels // samples, channels=channels,
             group_size=channels // fused.groups if fused.groups else 1, frozen=fused.kind == FROZEN, eps=fused.eps,
-            momentum=fused.momentum, activation=self.activation, x=known_address(x), x_stride=stride, weight=known_address(weight),
-            bias=known_address(bias), slope=known_address(slopes),
+            momentum=fused.momentum, activation=self.activation, x=known_address(x), x_stride=stride,
+            weight=known_address(weight), bias=known_address(bias), slope=known_address(slopes),
         )  # fmt: skip
 
     def fits(self, x: torch.Tensor, residual: Any, slope: Any, *vectors: Any) -> bool:

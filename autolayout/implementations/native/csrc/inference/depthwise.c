@@ -116,11 +116,22 @@ typedef void Row(const Depthwise *, const Piece *, i64, i64, float *, i64);
 SHAPES(DEFINE)
 static Row *const by_shape[ONE_GROUP + 1][8][3][MOST_OUTPUTS + 1] = {SHAPES(ENTRY)};
 
+// Where there are few rows, each is cut into shares of whole vectors. The last takes a vector that is not whole too.
+static i64 parts_of(const Call *call, const Depthwise *d) {
+  i64 rows = call->images * d->out.depth * d->out.height, parts = 1;
+  while (rows * parts % call->threads && rows * parts < 4 * call->threads && parts < d->channels / LANES) parts++;
+  return parts;
+}
+
 static void convolve(const void *context, i64 task, i64 worker) {
   (void)worker;
   const Call *call = ((const Job *)context)->call;
-  const Depthwise *d = ((const Job *)context)->arguments;
-  i64 rows = d->out.depth * d->out.height, image = task / rows, row = task % rows;
+  Depthwise own = *(const Depthwise *)((const Job *)context)->arguments, *d = &own;
+  i64 rows = d->out.depth * d->out.height, parts = parts_of(call, d), part = task % parts;
+  i64 image = task / parts / rows, row = task / parts % rows, vectors = d->channels / LANES;
+  i64 channel = vectors * part / parts * LANES;
+  d->channels = (part + 1 < parts ? vectors * (part + 1) / parts * LANES : d->channels) - channel;
+  d->weights += channel * pixels_in(d->kernel) * d->members, d->bias += channel;
   i64 taps = d->kernel.width, stride = d->stride.width;
   int form = d->channels < LANES ? FEW_CHANNELS : d->members == 1 ? CHANNELS : d->members < LANES ? GROUPS : ONE_GROUP;
   if (taps > 7 || stride > 2 || d->dilation.width > 1 || !by_shape[form][taps][stride][d->tile]) taps = stride = 1;
@@ -132,21 +143,21 @@ static void convolve(const void *context, i64 task, i64 worker) {
     i64 y = row % d->out.height * d->stride.height - d->padding.height;
     for (i64 ky = 0; ky < d->kernel.height; ky++, y += d->dilation.height) {
       if (z < 0 || z >= d->in.depth || y < 0 || y >= d->in.height) continue;
-      const float *from = pixel_at(call->in, image, (z * d->in.height + y) * d->in.width);
+      const float *from = pixel_at(call->in, image, (z * d->in.height + y) * d->in.width) + channel;
       for (i64 kx = 0; kx < d->kernel.width; kx += taps) {
         i64 tap = (kz * d->kernel.height + ky) * d->kernel.width + kx;
         pieces[count++] = (Piece){from, kx * d->dilation.width - d->padding.width, tap * d->members * LANES};
       }
     }
   }
-  float *out = pixel_at(call->out, image, row * d->out.width);
+  float *out = pixel_at(call->out, image, row * d->out.width) + channel;
   by_shape[form][taps][stride][d->tile](d, pieces, count, call->in.pixel_stride, out, call->out.pixel_stride);
   if (needs_second_pass(&d->activation))
     activate_pixels(&d->activation, out, d->out.width, call->out.pixel_stride, d->channels);
 }
 
 EXPORT void al_depthwise(const Call *call, const Depthwise *d) {
-  run_tasks(call, d, call->threads, call->images * d->out.depth * d->out.height, convolve);
+  run_tasks(call, d, call->threads, call->images * d->out.depth * d->out.height * parts_of(call, d), convolve);
 }
 
 EXPORT_SIZE(Depthwise);
