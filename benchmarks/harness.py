@@ -23,7 +23,7 @@ from benchmarks.models import Workload
 
 def _one_liner(model: nn.Module, x: torch.Tensor, **_: Any) -> Callable[..., Any]:
     autolayout.apply_channels_last(model)
-    return lambda x: model(x.contiguous(memory_format=FORMATS[x.dim()]))
+    return lambda x: model(x.contiguous(memory_format=FORMATS.get(x.dim(), torch.contiguous_format)))
 
 
 def _layout_only(model: nn.Module, x: torch.Tensor, **options: Any) -> Callable[..., Any]:

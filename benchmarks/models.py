@@ -173,6 +173,14 @@ class SSD300(nn.Module):
         return boxes, scores
 
 
+def speech_front_end(width: int = 256) -> nn.Module:
+    """The feature extractor of wav2vec 2.0, which takes a waveform."""
+    layers = [nn.Conv1d(1, width, 10, 5, bias=False), nn.GroupNorm(width, width), nn.GELU()]
+    for kernel in (3, 3, 3, 3, 2, 2):
+        layers += [nn.Conv1d(width, width, kernel, 2, bias=False), nn.GELU()]
+    return nn.Sequential(*layers)
+
+
 def _from_package(package: str, builder: str, *args: Any, **kwargs: Any) -> Callable[[], nn.Module]:
     """Return a function that builds another package's model, and imports that package only then."""
     return lambda: getattr(importlib.import_module(package), builder)(*args, **kwargs)
@@ -209,6 +217,21 @@ OTHERS: dict[str, Workload] = {
     "smp_deeplab": (_segmentation("DeepLabV3Plus", "mobilenet_v2"), (2, 3, 192, 192)),
     "monai_unet": (_monai("UNet", 3, 1, 2, (16, 32, 64, 128), (2, 2, 2), num_res_units=2), (1, 1, 64, 64, 64)),
     "monai_segresnet": (_monai("SegResNet", in_channels=1), (1, 1, 48, 48, 48)),
+}
+# One input at a time through networks that mix convolutions with attention, and through an audio model.
+HYBRIDS: dict[str, Workload] = {
+    "swin_tiny": (_timm("swin_tiny_patch4_window7_224"), (1, 3, 224, 224)),
+    "efficientvit_b1": (_timm("efficientvit_b1"), (1, 3, 224, 224)),
+    "efficientformerv2_s1": (_timm("efficientformerv2_s1"), (1, 3, 224, 224)),
+    "mobilevitv2_075": (_timm("mobilevitv2_075"), (1, 3, 256, 256)),
+    "pvt_v2_b0": (_timm("pvt_v2_b0"), (1, 3, 224, 224)),
+    "levit_128s": (_timm("levit_128s"), (1, 3, 224, 224)),
+    "resnest14d": (_timm("resnest14d"), (1, 3, 224, 224)),
+    "maxvit_pico": (_timm("maxvit_pico_rw_256"), (1, 3, 256, 256)),
+    "coat_lite_tiny": (_timm("coat_lite_tiny"), (1, 3, 224, 224)),
+    "xcit_nano": (_timm("xcit_nano_12_p16_224"), (1, 3, 224, 224)),
+    "smp_segformer": (_segmentation("Segformer", "mit_b0", classes=19), (1, 3, 256, 256)),
+    "speech_front_end": (speech_front_end, (1, 1, 32000)),
 }
 GPU: dict[str, Workload] = {
     "ssd300": (SSD300, (64, 3, 300, 300)),

@@ -15,7 +15,7 @@ from benchmarks import harness, models
 _PEERS = {"inference": ["compile", "compile_frozen", "onnxruntime", "openvino"], "training": []}
 _MOST_ERROR = 1e-2
 _SIDE = 1536  # of the matrices that give the GEMM floor
-_WORKLOADS = {**models.CPU, **models.OTHERS}
+_WORKLOADS = {**models.CPU, **models.OTHERS, **models.HYBRIDS}
 
 
 def _flops_per_second() -> float:
@@ -79,7 +79,10 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=_PEERS)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(_WORKLOADS))
-    parser.add_argument("--others", action="store_true", help="run the twelve other models instead of the usual ten")
+    parser.set_defaults(suite=models.CPU)
+    for flag, suite, what in (("--others", models.OTHERS, "other models"), ("--hybrids", models.HYBRIDS, "hybrids")):
+        text = f"run the twelve {what} instead of the usual ten"
+        parser.add_argument(flag, dest="suite", action="store_const", const=suite, help=text)
     parser.add_argument("--peers", nargs="*", choices=_PEERS["inference"], help="default: all in inference, else none")
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--layers", type=int, default=5, help="how many of each workload's costliest layers to list")
@@ -99,7 +102,7 @@ def main() -> None:
     names, training = ["one_liner", "layout_only", *args.peers, "autolayout"], args.mode == "training"
     _print_head("Workload", *names, "Over the best peer", "Set-up", "Time over floor")
     speedups, leads, distances, layers = [], [], [], []
-    for key in args.workloads or (models.OTHERS if args.others else models.CPU):
+    for key in args.workloads or args.suite:
         row = harness.race(_WORKLOADS[key], names, training, args.rounds)
         ours, peer = row["autolayout"], best_peer(row)
         if not ours.error < _MOST_ERROR:

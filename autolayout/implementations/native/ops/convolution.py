@@ -26,7 +26,8 @@ from autolayout.implementations.native.planner.values import (
 )
 from autolayout.implementations.patterns.fused import result_shape
 
-CHUNK = 256  # steps of a sum that are done at a time. Longer ones are no faster, and round more
+CHUNK = 256  # steps of a sum that are done at a time, or twice that with a large cache. Longer ones round more
+_LARGE_CACHE = 256 << 10  # floats, at the second level
 _SMALL_WEIGHTS = 2  # times the first-level cache. So many weights come fast enough however few pixels share them
 _CACHED_WEIGHTS = 0.5  # of the second-level cache. More do not stay there from one image to the next
 _ENOUGH_USES = 64  # of each weight by one image, for fetching it to cost little beside the arithmetic
@@ -74,9 +75,10 @@ def _direct_pieces(positions: int, taps: int, depth: int, outputs: int, groups: 
         most = min(most, max(12, divide_up(positions, work.threads)))
     block = _even_block(positions, most, 12 if positions >= 8 * most * work.threads else 1, work.threads)
     parts = parts_for(divide_up(positions, block), units, work.threads)
-    if depth > CHUNK:
-        return block, parts, 1, round_up(divide_up(depth, divide_up(depth, CHUNK)), 16)
-    chunks = divide_up(max(taps, 1), min(abi.MOST_CHUNK_TAPS, CHUNK // depth))
+    steps = 2 * CHUNK if library.cache_floats(2) >= _LARGE_CACHE else CHUNK
+    if depth > steps:
+        return block, parts, 1, round_up(divide_up(depth, divide_up(depth, steps)), 16)
+    chunks = divide_up(max(taps, 1), min(abi.MOST_CHUNK_TAPS, steps // depth))
     return block, parts, divide_up(max(taps, 1), chunks), depth
 
 

@@ -35,7 +35,7 @@ _LONGEST_CHUNK = 2 * CHUNK
 _PANEL_SHARE = 4 / 3  # of the first-level cache. A packed panel may spill a little, since it is read in order
 _SHARED_WEIGHTS, _SHARED_PIXELS = 32 << 10, 128  # more floats are read once for all images, if those are this small
 # With this many floats or more, and at most so many uses of each in a call, reading costs less than hashing.
-_LARGE_WEIGHTS, _POINTWISE_USES, _OTHER_USES = 16 << 10, 256, 32
+_LARGE_WEIGHTS, _POINTWISE_USES, _OTHER_USES = 16 << 10, 512, 32
 _MOST_TAPS_TO_GAIN = 9  # on so small an image, most taps of a larger kernel read only padding, but all are transposed
 
 
