@@ -76,11 +76,21 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def metadata_addresses(value: torch.Tensor | torch.UntypedStorage) -> range:
-    """Return an address in each cache line of the C++ object behind a tensor or a storage."""
-    with torch._C.DisableTorchFunction():
-        start = value._cdata
-    return range(start, start + (160 if issubclass(type(value), torch.Tensor) else 64), 32)
+def cpp_address(value: torch.Tensor | torch.UntypedStorage) -> int:
+    """Return the address of the C++ object behind a plain tensor or a storage."""
+    return value._cdata
+
+
+def with_negative_bit(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view that differs from a tensor in its dispatch keys alone."""
+    return torch._neg_view(tensor)
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Hide the block's operators from torch function modes and dispatch modes."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 # Where a tensor's data lies. Unlike data_ptr, const_data_ptr (torch 2.12 and newer) leaves a lazy clone uncopied.

@@ -7,11 +7,6 @@ from __future__ import annotations
 
 import array
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import torch
-
-from autolayout import private
 
 Kernel = Callable[[array.array], None]  # takes addresses, which need not be valid
 
@@ -26,12 +21,9 @@ def use_kernel(find: Callable[[], Kernel | None]) -> None:
     _find_kernel = find
 
 
-def prefetcher(objects: Sequence[Any]) -> Callable[[], None]:
-    """Return a function that starts fetching some Python objects, with the metadata of any tensors and storages."""
+def prefetcher(objects: Sequence[object]) -> Callable[[], None]:
+    """Return a function that starts fetching some Python objects."""
     addresses = [id(value) + offset for value in objects for offset in (-32, 0, 48)]
-    for value in objects:
-        if issubclass(type(value), (torch.Tensor, torch.UntypedStorage)):
-            addresses += private.metadata_addresses(value)
     lines = array.array("Q", sorted({address // _LINE * _LINE for address in addresses}))
     kernel = _find_kernel() if len(lines) >= _FEWEST else None
     return (lambda: None) if kernel is None else lambda: kernel(lines)

@@ -1,27 +1,23 @@
 """Remember where a snapshot was read from, and tell in a few passes of C code that none of it was touched.
 
-``FastCheck`` holds the places. Up to Python 3.12 it first reads a stamp: the version number of every dict and the
-class of every object, gathered from memory in one NumPy call. While the stamp stays the same, it skips those places.
-On every version it does the same with the memory of functions, cells and objects with slots.
+``FastCheck`` holds the places. It first reads their stamps, and skips those places whose stamp has stayed the same.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import operator
-import sys
 import types
 from collections.abc import Callable, Sequence, Set
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 
 from autolayout import private
 from autolayout.core.objects import slot_value
 from autolayout.core.prefetch import prefetcher
+from autolayout.guards import stamps
 
 _COMPARED_BY_VALUE = (int, float, str, bytes, torch.dtype, torch.device)
 
@@ -154,11 +150,11 @@ class FastCheck:
 
     def close(self) -> None:
         """Note the tensors' metadata. Call it once, before ``holds``."""
-        self._tensors_unchanged = private.metadata_check(self.tensors)
-        self._read_stamp = stamp_reader([*self.tables, *self._empties], self._objects)
-        unstamped = [] if is_supported() else [*self.tables, *self._empties, *self._objects]
-        self._prefetch = prefetcher([*unstamped, *self._owners, *self._values, *self.tensors])
-        self._read_bodies = body_reader(list(self._bodies.values()))
+        self._tensors_unchanged = stamps.tensor_check(self.tensors, (), private.metadata_check(self.tensors))
+        self._read_stamp = stamps.stamp_reader([*self.tables, *self._empties], self._objects)
+        unstamped = [] if stamps.is_supported() else [*self.tables, *self._empties, *self._objects]
+        self._prefetch = prefetcher([*unstamped, *self._owners, *self._values])
+        self._read_bodies = stamps.body_reader(list(self._bodies.values()))
 
     def holds(self) -> bool:
         """Return whether every watched place holds what it did."""
@@ -208,68 +204,3 @@ class FastCheck:
                 self._copies[position], known[position] = table, versions[position]
         self.versions = versions
         return True
-
-
-_WORD = 8  # bytes
-_CLASS_OFFSET, _VERSION_OFFSET = 8, 24  # of ob_type in PyObject, and of ma_version_tag in PyDictObject
-
-
-def _reader(tables: Sequence[dict], objects: Sequence[object]) -> Callable[[], bytes]:
-    addresses = [id(table) + _VERSION_OFFSET for table in tables] + [id(value) + _CLASS_OFFSET for value in objects]
-    return _word_reader(addresses, (*tables, *objects))
-
-
-def _word_reader(addresses: Sequence[int], kept: object) -> Callable[[], bytes]:
-    start = min(addresses)
-    positions = (np.sort(addresses) - start) // _WORD
-    # Only the words at ``positions`` may be read: the rest of this span need not even be mapped. So the array is kept
-    # in a closure, where nothing will print or copy it.
-    span = np.ctypeslib.as_array((ctypes.c_uint64 * (int(positions[-1]) + 1)).from_address(start))
-
-    def read(kept: object = kept) -> bytes:  # the default keeps the objects alive
-        return span.take(positions).tobytes()
-
-    return read
-
-
-@functools.cache
-def is_supported() -> bool:
-    """Return whether this Python lays out its objects as expected, and changes a dict's number with each write."""
-    if sys.implementation.name != "cpython" or sys.version_info >= (3, 13) or object.__basicsize__ != 2 * _WORD:
-        return False
-    table = {"key": 0}
-    read = _reader([table], [])
-    before = read()
-    table["key"] = 1
-    return read() != before and _reader([], [table])() == id(dict).to_bytes(_WORD, sys.byteorder)
-
-
-def stamp_reader(tables: Sequence[dict], objects: Sequence[object] = ()) -> Callable[[], object]:
-    """Return a function whose result, a stamp, equals an earlier one only if nothing has changed in between.
-
-    Where stamps cannot be read, no result equals another.
-
-    Args:
-        tables: The dicts whose writes count.
-        objects: The objects whose class counts. The caller keeps their present classes alive.
-    """
-    if not (tables or objects):
-        return bytes
-    if is_supported() and all(issubclass(type(table), dict) for table in tables):
-        return _reader(tables, objects)
-    return object
-
-
-def body_reader(objects: Sequence[object]) -> Callable[[], object]:
-    """Return a function whose result equals an earlier one only if the objects' own memory holds what it did then.
-
-    That covers what a function, a cell or ``__slots__`` refer to. The caller keeps those values alive.
-    """
-    header = object.__basicsize__
-    if not objects:
-        return bytes
-    if sys.implementation.name != "cpython" or header != 2 * _WORD:
-        return object
-    sizes = [type.__dict__["__basicsize__"].__get__(type(value)) for value in objects]
-    ranges = (range(id(value) + header, id(value) + size, _WORD) for value, size in zip(objects, sizes, strict=True))
-    return _word_reader(list(chain.from_iterable(ranges)), tuple(objects))

@@ -7,6 +7,7 @@ compares addresses and version counters instead, on any device.
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any, Final, Literal, TypeVar
@@ -16,7 +17,7 @@ from torch import nn
 
 from autolayout import devices, private
 from autolayout.core.locks import REBUILDING
-from autolayout.core.prefetch import prefetcher
+from autolayout.guards import stamps
 from autolayout.weights import memory
 from autolayout.weights.prepacked import PrepackedWeight, Reading
 
@@ -35,16 +36,24 @@ class _Watch:
 
     def __init__(self, readings: dict[PrepackedWeight, Reading]) -> None:
         plain = [reading for reading in readings.values() if len(reading.aliases) == len(reading.tensors)]
-        self._tensors = [tensor for reading in plain for tensor in reading.tensors]
+        tensors = [tensor for reading in plain for tensor in reading.tensors]
         self._aliases = [alias for reading in plain for alias in reading.aliases]  # no address is reused meanwhile
-        self._addresses = list(map(private.address, self._aliases))
+        addresses = list(map(private.address, self._aliases))
         # A storage that has shrunk may lie where it did before. That matters for those that a call reads.
-        self._storages = [
+        storages = [
             alias.untyped_storage()
             for weight, reading in readings.items()
             for alias in (reading.aliases if weight.origin is None else reading.hashed(reading.aliases))
         ]
-        self._sizes = list(map(len, self._storages))
+        sizes, every_storage = list(map(len, storages)), [alias.untyped_storage() for alias in self._aliases]
+
+        def has_same_memory() -> bool:
+            own = [tensor.untyped_storage() for tensor in tensors]
+            same_storages = all(map(operator.is_, own, every_storage))
+            return (
+                same_storages and list(map(private.address, tensors)) == addresses and list(map(len, storages)) == sizes
+            )
+
         self._counted: list[torch.Tensor] = []
         self._versions: list[int] = []
         pieces: list[memory.Piece] = []
@@ -59,14 +68,12 @@ class _Watch:
             elif weight.keeps_changing and reading.can_watch:
                 self.sampled += memory.pieces_of(reading.aliases, _SAMPLED_BYTES)
         self._has_same_bytes = memory.comparison(pieces, digests)
-        self._prefetch = prefetcher([*self._storages, *self._tensors])
+        self._has_same_memory = stamps.tensor_check(tensors, every_storage, has_same_memory)
 
     def holds(self) -> bool:
         """Return whether every value is up to date. Memory is read only once it is known to be where it was."""
-        self._prefetch()
         return (
-            list(map(private.address, self._tensors)) == self._addresses
-            and list(map(len, self._storages)) == self._sizes
+            self._has_same_memory()
             and list(map(private.version_counter, self._counted)) == self._versions
             and self._has_same_bytes()
         )
