@@ -69,6 +69,8 @@ is_transformed: Callable[[torch.Tensor], bool] = _find("_C._functorch.is_functor
 dict_version: Callable[[dict], int] | None = _find("_C._dynamo.guards.dict_version")
 lazy_clone = _find("_lazy_clone")
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+# Takes a tuple of sizes, a tuple of strides and a dtype. It skips the dispatcher, and takes a third of the time.
+empty_strided_cpu = _find("_C._dynamo.guards._empty_strided_cpu")
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -103,11 +105,16 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def same_metadata(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Return a test that as many other tensors have the types, dispatch keys, dtypes, shapes and strides of these."""
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def metadata_check(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
     """Return a fast test that no shape, stride, dtype, device or requires_grad has changed. It may err to False."""
     plain = all(type(t) in (torch.Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in tensors)
-    if _TensorGuards is not None and plain and tensors:
-        check = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if plain and tensors:
+        check = same_metadata(tensors)
         return lambda: check(*tensors)
 
     def read() -> list[tuple]:
@@ -205,6 +212,7 @@ def is_any_thread_profiling() -> bool:
 
 
 _will_execute = _find("_C._will_engine_execute_node")
+backward_reaches_all: Callable[[], bool] = _find("autograd._is_checkpoint_valid")  # False if it was given ``inputs``
 
 
 def will_backward_reach(node: Any) -> bool:

@@ -24,8 +24,8 @@ def only_wanted(backward: Callable[[Any, torch.Tensor, Sequence[bool]], tuple]) 
         wanted = ctx.needs_input_grad
         if grad is None:
             return (None,) * len(wanted)
-        # Compiled autograd passes a stand-in for the context.
-        if sum(wanted) > 1 and isinstance(ctx, torch.autograd.function.BackwardCFunction):
+        is_node = isinstance(ctx, torch.autograd.function.BackwardCFunction)  # compiled autograd passes a stand-in
+        if is_node and not private.backward_reaches_all() and sum(wanted) > 1:
             producers = (node for node, _ in ctx.next_functions if node is not None)
             wanted = [needs and private.will_backward_reach(next(producers)) for needs in wanted]
         return backward(ctx, grad, wanted)

@@ -15,7 +15,7 @@ from autolayout.layers import candidates, rules
 from autolayout.layers.code import Named, copy_node, with_ancestors
 from autolayout.layers.partition import Layer, Partition
 from autolayout.plan.records import AS_WRITTEN, CHANNELS_LAST, ORIGINAL, TORCH, Choice, Choices
-from autolayout.rewrite import fusion
+from autolayout.rewrite import fusion, growing_cats
 from autolayout.weights.cache import CacheMode, Section, WeightCache
 
 _TO_CHANNELS_LAST = Named("to_channels_last", to_channels_last)
@@ -213,6 +213,8 @@ def emit(
     for refresh, section in zip(refreshes, emitter.cache.sections, strict=True):
         if not section.weights:
             graph.erase_node(refresh)
+    if partition.analysis.training:
+        growing_cats.extend_earlier_cats(graph, partition, choices)
     if joins:
         fusion.join_all(graph, partition)
     return Emitted(graph, emitter.cache, emitter.conversions)

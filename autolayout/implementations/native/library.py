@@ -118,21 +118,27 @@ def function_address(name: str) -> int | None:
     return ctypes.cast(load()[name], ctypes.c_void_p).value
 
 
+class _Scratch:
+    """Memory that is kept between calls, since fresh pages are slow to touch. Its address never outlives it."""
+
+    def __init__(self, floats: int) -> None:
+        self._memory = tensors.empty(floats)
+        self.workspace = abi.Workspace(memory=self._memory.data_ptr(), size=floats)
+        self.floats, self.address = floats, self._memory.data_ptr()
+
+
 class _PerThread(threading.local):
-    scratch: torch.Tensor | None = None  # kept between calls, since fresh pages are slow to touch
+    scratch: _Scratch | None = None
 
 
 _local = _PerThread()
 
 
-def scratch(floats: int = 0) -> torch.Tensor:
-    """Return this thread's scratch memory, with at least this many floats. The next kernel may overwrite it.
-
-    Only the tensor is kept, never its address, so an interrupt cannot leave an address behind that has been freed.
-    """
+def scratch(floats: int = 0) -> _Scratch:
+    """Return this thread's scratch memory, with at least this many floats. The next kernel may overwrite it."""
     memory = _local.scratch
-    if memory is None or memory.numel() < floats:
-        memory = _local.scratch = tensors.empty(floats)
+    if memory is None or memory.floats < floats:
+        memory = _local.scratch = _Scratch(floats)
     return memory
 
 
@@ -144,7 +150,8 @@ def release_scratch() -> None:
 def call(name: str, arguments: abi.Struct, floats: int = 0) -> None:
     """Run a kernel on torch's threads, with as much scratch memory as it asks for, and at least ``floats``."""
     memory = scratch(floats)
-    workspace = abi.Workspace(memory=memory.data_ptr(), size=memory.numel(), threads=torch.get_num_threads())
+    workspace = memory.workspace
+    workspace.needed, workspace.threads = 0, torch.get_num_threads()
     function(name)(ctypes.addressof(arguments), ctypes.addressof(workspace))
-    if workspace.needed > workspace.size:
+    if workspace.needed > memory.floats:
         call(name, arguments, workspace.needed)

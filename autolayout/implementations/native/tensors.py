@@ -7,12 +7,12 @@ torch, which computes with them or explains why it cannot.
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
-from autolayout import devices
+from autolayout import devices, private
 from autolayout.core.arguments import PLAIN_TENSORS
 from autolayout.core.layout import channels_last, dense_strides, span_of
 
@@ -20,8 +20,7 @@ from autolayout.core.layout import channels_last, dense_strides, span_of
 CONVERTIBLE = (torch.float32, torch.bool, torch.bfloat16, torch.float16)
 _CPU = devices.HOST.device
 _span_of = functools.lru_cache(maxsize=1024)(span_of)
-# Unlike data_ptr, const_data_ptr (torch 2.12 and newer) leaves a copy-on-write tensor uncopied.
-_const_data_ptr = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+_const_data_ptr = private.address
 
 
 def is_plain(value: Any, dtypes: Collection[torch.dtype] = (torch.float32,)) -> bool:
@@ -36,6 +35,31 @@ def is_plain(value: Any, dtypes: Collection[torch.dtype] = (torch.float32,)) -> 
         return False
 
 
+def remembering(fits: Callable[..., bool]) -> Callable[..., bool]:
+    """Return a faster form of a test that takes tensors or None, for calls like the last one that passed.
+
+    The test accepts only plain tensors, and otherwise looks only at their shapes and strides.
+    """
+    last: tuple | None = None
+
+    def test(*given: Any) -> bool:
+        nonlocal last
+        absent, present = [value is None for value in given], [value for value in given if value is not None]
+        if (known := last) is not None and known[0] == absent and known[1](*present):
+            for tensor, span in zip(present, known[2], strict=True):
+                has_room = tensor.untyped_storage().nbytes() >= 4 * (tensor.storage_offset() + span)
+                if not (has_room and _const_data_ptr(tensor)):
+                    break
+            else:
+                return True
+        if not fits(*given):
+            return False
+        last = absent, private.same_metadata(present), [_span_of(value.shape, value.stride()) for value in present]
+        return True
+
+    return test
+
+
 def in_float32(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor in float32, with exactly its own strides."""
     if tensor.dtype is torch.float32:
@@ -44,39 +68,56 @@ def in_float32(tensor: torch.Tensor) -> torch.Tensor:
     return memory.float().as_strided(tensor.shape, tensor.stride())
 
 
+def has_shape(value: Any, shape: tuple[int, ...]) -> bool:
+    """Return whether a value is a plain tensor of a shape."""
+    return is_plain(value) and value.shape == shape
+
+
 def is_vector(value: Any, length: int) -> bool:
     """Return whether a value is None, or a plain tensor of that many floats side by side."""
-    return value is None or (is_plain(value) and value.shape == (length,) and value.is_contiguous())
+    return value is None or (has_shape(value, (length,)) and value.is_contiguous())
 
 
-def address(tensor: torch.Tensor | None, writes: bool = False) -> int | None:
-    """Return where a tensor's memory starts, or None for None.
+def fit_convolution(
+    shape: tuple, weight_shape: tuple, output_shape: Any, x: Any, weight: Any, bias: Any, *results: Any
+) -> bool:
+    """Return whether a convolution's tensors are plain and have their shapes. ``results`` are like the output."""
+    if output_shape is None or not (has_shape(x, shape) and has_shape(weight, weight_shape)):
+        return False
+    return is_vector(bias, output_shape[1]) and all(y is None or has_shape(y, output_shape) for y in results)
+
+
+def address(tensor: torch.Tensor | None) -> int | None:
+    """Return where a tensor's memory starts, or None for None. A kernel may read it there.
 
     Only a tensor that has just been checked, or made by ``empty`` or ``empty_image``, may reach the C by another way.
 
     Raises:
         RuntimeError: If the tensor is not plain.
     """
-    if tensor is None:
-        return None
-    if not is_plain(tensor):
+    if tensor is not None and not is_plain(tensor):
         raise RuntimeError("a native kernel cannot read this tensor: its data is not allocated, or is not float32")
-    return tensor.data_ptr() if writes else _const_data_ptr(tensor)
+    return known_address(tensor)
 
 
 def known_address(tensor: torch.Tensor | None) -> int | None:
-    """Return ``address(tensor)`` for a tensor that is only read, and that this call has just checked or made."""
+    """Return ``address(tensor)`` for a tensor that this call has just checked and only reads, or has made."""
     return None if tensor is None else _const_data_ptr(tensor)
 
 
 def empty(*shape: int) -> torch.Tensor:
     """Return a new contiguous tensor."""
-    return torch.empty(shape, dtype=torch.float32, device=_CPU)
+    return private.empty_strided_cpu(*_dense_layout(shape, False), torch.float32)
 
 
 def empty_image(shape: tuple[int, ...]) -> torch.Tensor:
     """Return a new channels_last tensor."""
-    return torch.empty_strided(shape, dense_strides(shape, channels_last(len(shape))), dtype=torch.float32, device=_CPU)
+    return private.empty_strided_cpu(*_dense_layout(shape, True), torch.float32)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_layout(shape: tuple[int, ...], is_image: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(shape), dense_strides(shape, channels_last(len(shape)) if is_image else tuple(range(len(shape))))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -119,3 +119,26 @@ def test_a_conversion_is_an_exact_copy(shape, monkeypatch):
     assert torch.equal(back, x)
     assert (there.stride(1), back.stride()) == (1, x.stride())
     assert calls == ["al_transpose"] * 2 * (shape[1] > 3)
+
+
+UNLIKE = {
+    "another shape": lambda x: x[:1],
+    "other strides": lambda x: x.t(),
+    "another dtype": lambda x: x.double(),
+    "the negative bit": torch._neg_view,
+    "no device": lambda x: x.to("meta"),
+    "a sparse layout": lambda x: x.to_sparse(),
+    "too little memory": lambda x: shrunk(x, x.nbytes - 4),
+    "too little memory after its offset": lambda x: shrunk(torch.ones(17)[1:].view(4, 4), x.nbytes),
+    "no tensor": lambda x: None,
+}
+
+
+@pytest.mark.parametrize("change", UNLIKE)
+def test_a_remembering_test_is_skipped_only_for_tensors_like_those_that_passed(change):
+    asked = []
+    fits = tensors.remembering(lambda *given: asked.append(given) or len(asked) == 1)
+    assert fits(torch.ones(3), None, torch.ones(4, 4)) and fits(torch.ones(3), None, torch.ones(4, 4))
+    assert len(asked) == 1
+    assert not fits(torch.ones(3), None, UNLIKE[change](torch.ones(4, 4)))
+    assert not fits(torch.ones(3), torch.ones(4, 4), None)

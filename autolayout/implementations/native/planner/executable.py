@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
+from autolayout import private
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.planner import bands, broadcasting, elementwise, memory, strided
 from autolayout.implementations.native.planner.builder import Builder
@@ -95,7 +96,7 @@ class Executable:
 
     def __init__(self, builder: Builder, inputs: int, outputs: Sequence[Computed], threads: int) -> None:
         bases = list(dict.fromkeys(map(Computed.dense, outputs)))
-        self._allocations = [(base.shape, base.strides, base.dtype) for base in bases]
+        self._allocations = [(tuple(base.shape), tuple(base.strides), base.dtype) for base in bases]
         self._views = [
             (bases.index(value.dense()), None if value.base is None else (value.shape, value.strides, value.offset))
             for value in outputs
@@ -140,19 +141,20 @@ class Executable:
 
         ``live_records`` is the address of the table that ``Builder.live_record`` refers to.
         """
-        made = [
-            torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
-            for shape, strides, _ in self._allocations
-        ]
-        inputs = [tensors.in_float32(x) if is_read else None for x, is_read in zip(inputs, self._is_read, strict=True)]  # type: ignore[misc]
+        read = [tensors.in_float32(x) if is_read else None for x, is_read in zip(inputs, self._is_read, strict=True)]
+        return self.run([tensors.address(tensor) or 0 for tensor in read], live_records)
+
+    def run(self, addresses: list[int], live_records: int = 0) -> list[torch.Tensor] | None:
+        """Do the same, given the addresses of float32 inputs that the caller has checked."""
+        made = [private.empty_strided_cpu(shape, strides, torch.float32) for shape, strides, _ in self._allocations]
         try:
             arena = self._arenas.pop()
         except IndexError:
             arena = None
         if arena is None or arena.numel() < self._floats:
             arena = tensors.empty(self._floats)
-        bases = array.array("Q", [0, arena.data_ptr(), live_records])  # abi.ABSOLUTE, ARENA and LIVE_WEIGHTS
-        bases.extend([tensors.address(tensor) or 0 for tensor in inputs] + [tensor.data_ptr() for tensor in made])
+        # In the order of abi.ABSOLUTE, ARENA, LIVE_WEIGHTS and FIRST_TENSOR.
+        bases = array.array("Q", [0, arena.data_ptr(), live_records, *addresses, *map(torch.Tensor.data_ptr, made)])
         not_finite = library.function("al_run", ctypes.c_int64)(self._code, bases.buffer_info()[0])
         if arena.numel() <= _KEPT_FLOATS:
             self._arenas.append(arena)

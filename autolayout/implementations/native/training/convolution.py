@@ -61,6 +61,8 @@ class ConvolutionPlan:
 
     Attributes:
         output_shape: None where torch would refuse the input, or where the input or the result is empty.
+        fits: Tests whether the kernels can take an input, a weight, a bias, and any tensors of the result's shape.
+        fits_backward: The same, for the tensors of the backward pass.
     """
 
     def __init__(
@@ -75,6 +77,8 @@ class ConvolutionPlan:
         groups, transposed = geometry.groups, geometry.transposed
         channels = weight_shape[1] * groups, weight_shape[0]
         self.output_shape = result_shape(geometry, *(channels[::-1] if transposed else channels), shape)
+        fits = functools.partial(tensors.fit_convolution, shape, weight_shape, self.output_shape)
+        self.fits, self.fits_backward = tensors.remembering(fits), tensors.remembering(fits)
         if self.output_shape is None:
             return
         # A transposed convolution is the input gradient of an ordinary one, from its output back to its input.
@@ -91,18 +95,6 @@ class ConvolutionPlan:
         winograd = shape[0] * math.prod(far) >= _FEW_WINOGRAD_PIXELS
         self._forward = repacked.Convolution(forward, self.activation, winograd)
         self._backward = repacked.Convolution(backward, winograd=winograd)
-
-    def fits(self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None) -> bool:
-        """Return whether the kernels can take these tensors."""
-        if self.output_shape is None or not (tensors.is_plain(x) and tensors.is_plain(weight)):
-            return False
-        if residual is not None and not (tensors.is_plain(residual) and residual.shape == self.output_shape):
-            return False
-        return (
-            x.shape == self.shape
-            and weight.shape == self.weight_shape
-            and tensors.is_vector(bias, self.output_shape[1])
-        )
 
     def forward(self, x: torch.Tensor, weight: torch.Tensor, bias: Any, residual: Any = None) -> torch.Tensor:
         """Return the result, in channels_last."""
@@ -136,7 +128,7 @@ class NativeConvolution(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
         (x, weight, y), plan = ctx.saved_tensors, ctx.plan
         dx = dweight = None
-        if is_ordinary_backward(grad) and plan.fits(x, weight, None, y):
+        if is_ordinary_backward(grad) and plan.fits_backward(x, weight, None, y, grad):
             grad, dbias = activation.backward(plan.activation, y, grad, wanted[2])
             if wanted[1]:
                 dweight = training.like_weight(plan.weight_gradient(grad, x), weight)

@@ -13,8 +13,9 @@ from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten import training
 from autolayout.implementations.native import abi, layer, library, tensors
-from autolayout.implementations.native.tensors import address, known_address
+from autolayout.implementations.native.tensors import known_address
 from autolayout.implementations.native.training import activation
+from autolayout.implementations.patterns.fused import result_shape
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.layers.site import Site
 
@@ -22,23 +23,16 @@ from autolayout.layers.site import Site
 class DepthwisePlan:
     """A depthwise convolution at one input size.
 
-    Attributes:
-        usable: False where torch would refuse the input, or the input is empty.
+    Its attributes ``output_shape``, ``fits`` and ``fits_backward`` are like those of a ConvolutionPlan.
     """
 
     def __init__(self, geometry: Geometry, shape: tuple[int, ...]) -> None:
         self.geometry, self.shape, self.weight_shape = geometry, shape, (geometry.groups, 1, *geometry.kernel)
-        self.usable = len(shape) == geometry.rank + 2 and shape[1] == geometry.groups and min(shape) > 0
-        if self.usable:
-            self.output_shape = (*shape[:2], *geometry.output_extent(shape[2:]))
+        self.output_shape: Any = result_shape(geometry, geometry.groups, geometry.groups, shape)
+        if self.output_shape is not None:
             self.window = abi.window(geometry, shape[0], shape[2:], self.output_shape[2:])
-            self.usable = min(self.output_shape) > 0
-
-    def fits(self, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> bool:
-        """Return whether the kernel can take these tensors."""
-        plain = self.usable and tensors.is_plain(x) and tensors.is_plain(weight)
-        shaped = plain and x.shape == self.shape and weight.shape == self.weight_shape
-        return shaped and tensors.is_vector(bias, self.shape[1])
+        fits = functools.partial(tensors.fit_convolution, shape, self.weight_shape, self.output_shape)
+        self.fits, self.fits_backward = tensors.remembering(fits), tensors.remembering(fits)
 
 
 class NativeDepthwise(torch.autograd.Function):
@@ -59,12 +53,12 @@ class NativeDepthwise(torch.autograd.Function):
     @only_wanted
     def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
         (x, stored), plan = ctx.saved_tensors, ctx.plan
-        if not (is_ordinary_backward(grad) and plan.fits(x, stored, None)):
+        if not (is_ordinary_backward(grad) and plan.fits_backward(x, stored, None, grad)):
             return *training.convolution_gradients(plan.geometry, grad, x, stored, wanted), None
         grad, grad_stride = tensors.pixels_of(grad)
         dx = dweight = None
         call = abi.TrainDepthwise(
-            window=plan.window, channels=plan.shape[1], grad=address(grad), grad_stride=grad_stride
+            window=plan.window, channels=plan.shape[1], grad=known_address(grad), grad_stride=grad_stride
         )
         if wanted[0]:
             weight, dx = stored.contiguous(), tensors.empty_image(plan.shape)

@@ -52,7 +52,8 @@ class NativeLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor, wanted: Sequence[bool]) -> tuple:
         (x, weight), plan, (outputs, inputs, _) = ctx.saved_tensors, ctx.plan, ctx.plan.weight_shape
         dx = dweight = dbias = None
-        if is_ordinary_backward(grad) and _is_as_saved(x, ctx.shape) and _is_as_saved(weight, (outputs, inputs)):
+        is_as_saved = _is_as_saved(x, ctx.shape) and _is_as_saved(weight, (outputs, inputs))
+        if is_ordinary_backward(grad) and tensors.is_plain(grad) and is_as_saved:
             grad, dbias = activation.backward(abi.NO_ACTIVATION, None, _as_image(grad), wanted[2])
             if wanted[1]:
                 dweight = to_layout(plan.weight_gradient(grad, _as_image(x)).squeeze_(2), ctx.weight_order)
@@ -70,7 +71,7 @@ class NativeLinear(torch.autograd.Function):
 
 def _is_as_saved(tensor: torch.Tensor | None, shape: tuple[int, ...]) -> bool:
     """Return whether the kernels can still take a saved tensor, which a hook may have changed."""
-    return tensor is None or (tensors.is_plain(tensor) and tensor.shape == shape)
+    return tensor is None or tensors.has_shape(tensor, shape)
 
 
 def _find(graph: GraphView, node: fx.Node) -> Match | None:

@@ -45,7 +45,7 @@ class PoolingPlan:
         result = tensors.empty_image(self.shape if backward else self.output_shape)
         call = abi.MaxPool(
             window=self.window, channels=self.shape[1], backward=backward, source=address(source),
-            pixel_stride=pixel_stride, winners=address(winners, writes=not backward), result=result.data_ptr(),
+            pixel_stride=pixel_stride, winners=address(winners), result=result.data_ptr(),
         )  # fmt: skip
         library.call("al_train_max_pool", call)
         return result

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from autolayout import private
 from autolayout.core.layout import span_of
 from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.ops import weights
@@ -22,7 +23,6 @@ from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
 from autolayout.implementations.native.planner.strided import as_value
 from autolayout.implementations.native.planner.values import Input, round_up
-from autolayout.implementations.native.tensors import address
 from autolayout.implementations.patterns.geometry import Geometry
 
 
@@ -43,7 +43,7 @@ def _offsets(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _copy_to(target: int, vector: torch.Tensor) -> None:
-    ctypes.memmove(target, address(vector) or 0, vector.nbytes)
+    ctypes.memmove(target, private.address(vector), vector.nbytes)
 
 
 class _ScratchWeights(weights.ConvolutionWeights):
@@ -95,7 +95,7 @@ class _ScratchWeights(weights.ConvolutionWeights):
 
     def fill(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         """Pack a weight that has the strides which were planned for."""
-        source = address(weight)
+        source = private.address(weight)
         for record in self._records:
             record.source = source
         if self._packs:
@@ -123,7 +123,7 @@ def _plan(
 class Convolution:
     """``activation(convolution(x) + residual)`` for one geometry. Call it with gradients disabled.
 
-    The caller has checked that the tensors are float32, and that their shapes fit and are not empty.
+    The caller has checked that the tensors are plain, and that their shapes fit and are not empty.
 
     Args:
         geometry: The convolution. It is not depthwise.
@@ -139,11 +139,11 @@ class Convolution:
         images = (x,) if residual is None else (x, residual)
         layouts = tuple([(tensor.shape, tensor.stride()) for tensor in (weight, *images)])
         key, memory = (layouts, bias is not None, torch.get_num_threads()), library.scratch()
-        packed, executable = self._planned(*key, memory.data_ptr())
-        if packed.floats > memory.numel():
+        packed, executable = self._planned(*key, memory.address)
+        if packed.floats > memory.floats:
             memory = library.scratch(packed.floats)
-            packed, executable = self._planned(*key, memory.data_ptr())
+            packed, executable = self._planned(*key, memory.address)
         packed.fill(weight, bias)
-        results = executable(images)
+        results = executable.run(list(map(private.address, images)))
         assert results is not None  # convolutions take any numbers
         return results[0]

@@ -10,7 +10,7 @@ import torch
 
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.planner.values import divide_up, round_up
-from autolayout.implementations.native.tensors import address
+from autolayout.implementations.native.tensors import known_address
 from autolayout.implementations.patterns.fused import has_finite_norm
 
 _OUTPUT_BLOCK = 256
@@ -137,7 +137,7 @@ class WeightGradient:
         )  # fmt: skip
 
     def __call__(self, x: torch.Tensor, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        """Return the gradient of a weight of this shape, contiguous. The images have the sizes that were planned."""
+        """Return the gradient of a weight of this shape, contiguous. The images are plain, and sized as planned."""
         if not self.exchanged:
             return self._run(x, grad, shape)
         turned = self._run(grad, x, (shape[1], shape[0], math.prod(shape[2:])))
@@ -146,13 +146,15 @@ class WeightGradient:
         return turned.flip(2).transpose(0, 1).contiguous().view(shape)
 
     def _run(self, x: torch.Tensor, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        (x, x_stride), (grad, grad_stride), dweight = (
-            tensors.pixels_of(x),
-            tensors.pixels_of(grad),
-            tensors.empty(*shape),
-        )
+        (x, x_stride), (grad, grad_stride) = tensors.pixels_of(x), tensors.pixels_of(grad)
+        dweight = tensors.empty(*shape)
         call = abi.WeightGradient.from_buffer_copy(self._planned)  # other threads may be using this plan too
-        call.x, call.x_stride, call.grad, call.grad_stride = address(x), x_stride, address(grad), grad_stride
+        call.x, call.x_stride, call.grad, call.grad_stride = (
+            known_address(x),
+            x_stride,
+            known_address(grad),
+            grad_stride,
+        )
         call.dweight = dweight.data_ptr()
         library.call("al_train_weight_gradient", call)
         return dweight

@@ -38,8 +38,11 @@ static void forward(const void *arguments, i64 task, i64 worker) {
 }
 
 INLINE void backward_vector(const Activate *call, int kind, float *strip, i64 row, i64 c, i64 count) {
+  fetch(call->grad, row * call->grad_stride + c + AHEAD);
   vec dz = load_first(call->grad + row * call->grad_stride + c, count);
   if (kind != IDENTITY) {
+    fetch(call->x, row * call->channels + c + AHEAD);
+    fetch(call->result, row * call->channels + c + AHEAD);
     vec x = load_first(call->x + row * call->channels + c, count);
     dz = activation_gradient(kind, x, dz, splat((float)call->activation.a), splat((float)call->activation.b));
     store_first(call->result + row * call->channels + c, dz, count);

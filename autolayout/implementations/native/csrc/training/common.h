@@ -42,6 +42,8 @@ INLINE void end_strip(float *strip, double *sums, i64 count) {
   }
 }
 
+#define AHEAD 1024  // floats. The processor's own prefetcher stops at the end of each page
+
 // Start to fetch the line that lies some floats after an address. It need not exist.
 INLINE void fetch(const float *base, i64 ahead) {
   __builtin_prefetch((const void *)((uintptr_t)base + 4 * (uintptr_t)ahead));

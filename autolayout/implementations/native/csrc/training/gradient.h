@@ -49,6 +49,7 @@ INLINE vec activation_gradient(i64 kind, vec x, vec grad, vec a, vec b) {
     case RELU: STATEMENT(RELU); break;          \
     case CLAMP: STATEMENT(CLAMP); break;        \
     case SILU: STATEMENT(SILU); break;          \
+    case HARDSWISH: STATEMENT(HARDSWISH); break; \
     default: STATEMENT((int)(kind));            \
   }
 // clang-format on

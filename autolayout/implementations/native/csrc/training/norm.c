@@ -24,6 +24,7 @@ typedef struct {
 
 // Float sums are taken about the strip's first row, where they lose nothing to a large mean.
 INLINE void sum_vector(const float *x, const float *first, float *strip, i64 padded, i64 c, i64 count) {
+  fetch(x, c + AHEAD);
   vec offset = load_first(x + c, count) - load_first(first + c, count);
   add_to(strip + c, offset);
   add_to(strip + padded + c, offset * offset);
@@ -93,6 +94,8 @@ static void find_statistics(const void *arguments, i64 sample, i64 worker) {
 INLINE void apply_vector(const NormForward *call, int kind, const Column *columns, i64 row, i64 c, i64 count) {
   const Norm *norm = &call->norm;
   const Column *column = column_at(columns, c);
+  fetch(norm->x, row * norm->x_stride + c + AHEAD);
+  fetch(call->y, row * norm->channels + c + AHEAD);
   vec z = normalized(column, load_first(norm->x + row * norm->x_stride + c, count) - column->mean);
   if (call->residual) z += load_first(call->residual + row * call->residual_stride + c, count);
   store_first(call->y + row * norm->channels + c, activate(kind, z, column->a, splat((float)norm->activation.b)),

@@ -39,6 +39,9 @@ INLINE void sum_vector(const NormBackward *call, int kind, const Column *columns
                        i64 c, i64 count) {
   const Norm *norm = &call->norm;
   const Column *column = column_at(columns, c);
+  fetch(norm->x, row * norm->x_stride + c + AHEAD);
+  fetch(call->grad, row * call->grad_stride + c + AHEAD);
+  if (kind != IDENTITY) fetch(call->dz, row * norm->channels + c + AHEAD);
   vec offset = load_first(norm->x + row * norm->x_stride + c, count) - column->mean;
   vec dz = load_first(call->grad + row * call->grad_stride + c, count);
   if (kind != IDENTITY) {
@@ -118,6 +121,8 @@ INLINE void apply_vector(const NormBackward *call, const Column *columns, const 
                          i64 c, i64 count) {
   const Norm *norm = &call->norm;
   const Column *column = column_at(columns, c);
+  fetch(norm->x, row * norm->x_stride + c + AHEAD);
+  fetch(call->dx, row * norm->channels + c + AHEAD);
   vec dx = load_first(call->grad + row * call->grad_stride + c, count) * column->scale;
   if (!norm->frozen) {
     vec offset = load_first(norm->x + row * norm->x_stride + c, count) - column->mean;

@@ -23,6 +23,8 @@ typedef struct {
 } ScaleJob;
 
 INLINE void backward_vector(const Scale *call, const float *scale, float *strip, i64 row, i64 c, i64 count) {
+  fetch(call->x, row * call->x_stride + c + AHEAD);
+  fetch(call->dx, row * call->channels + c + AHEAD);
   vec grad = load_first(call->grad + row * call->grad_stride + c, count);
   store_first(call->dx + row * call->channels + c, grad * load_first(scale + c, count), count);
   add_to(strip + c, grad * load_first(call->x + row * call->x_stride + c, count));
