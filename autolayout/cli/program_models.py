@@ -223,7 +223,7 @@ class ProgramModels:
             table = getattr(vars(model).get("forward"), "plans", None)
             if not (isinstance(table, _TimedTable) and table.model is original_of(model)):
                 device = next((weight.device for weight in model.parameters()), devices.HOST.device)
-                figures = _ModelFigures(type(model).__name__, OnDemandPlanner(self._arguments))
+                figures = _ModelFigures(self._name_for(model), OnDemandPlanner(self._arguments))
                 figures.planner.calls_missed = 1
                 # The host's clock does not show how long a GPU works.
                 table = _TimedTable(model, figures, is_timed=devices.of(device).is_host)
@@ -234,6 +234,12 @@ class ProgramModels:
                 if not table.is_timed:
                     self._device = device
             table.figures.counts.total += 1
+
+    def _name_for(self, model: nn.Module) -> str:
+        """Return the name of a model's class, with a number from the second such model on."""
+        name = type(model).__name__
+        earlier = sum(other.name.partition(" ")[0] == name for other in self._models)
+        return f"{name} {earlier + 1}" if earlier else name
 
     def finish(self) -> dict[str, Any]:
         """Stop listening, and return the report's ``environment`` and ``program``."""

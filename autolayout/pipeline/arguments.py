@@ -7,16 +7,17 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Final, Literal
+from typing import TYPE_CHECKING, Any, Final, Literal
 
 import torch
 from torch import nn
 
 from autolayout.errors import InputError
-from autolayout.pipeline import selection
-from autolayout.pipeline.replay import Saved, SavedPlan
-from autolayout.profiling.live import tensorboard_path
 from autolayout.report import check_writable
+
+if TYPE_CHECKING:
+    from autolayout.pipeline import selection
+    from autolayout.pipeline.replay import Saved, SavedPlan
 
 MEASURED = "measured"
 AUTO: Final = "auto"
@@ -126,6 +127,9 @@ class Settings:
 
 def resolve(arguments: Arguments, model: nn.Module, saved: SavedPlan | None = None) -> Settings:
     """Return the settings for one model. Raises InputError for a selector that does not fit it."""
+    from autolayout.pipeline import selection  # not needed before the first plan
+    from autolayout.profiling.live import tensorboard_path
+
     exports = {}
     if arguments.tensorboard:
         exports = {run: tensorboard_path(arguments.tensorboard, run) for run in ("before", "after")}

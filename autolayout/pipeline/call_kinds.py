@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -12,9 +12,11 @@ from autolayout import devices
 from autolayout.capture.program import values_in
 from autolayout.pipeline.arguments import AUTO, PlanAfter
 from autolayout.plan.records import INFERENCE, TRAINING
-from autolayout.rewrite.dispatcher import Dispatcher
 from autolayout.rewrite.fallbacks import Refusal
 from autolayout.rewrite.plan_table import InstalledPlan
+
+if TYPE_CHECKING:
+    from autolayout.rewrite.dispatcher import Dispatcher
 
 MOST_PLANS = 8  # that one model keeps
 _FEWEST_CALLS = 2  # state that does not repeat is never planned

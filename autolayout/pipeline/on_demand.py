@@ -3,41 +3,43 @@
 A call that no graph takes runs the model's own code, and its time is added to its kind. Once a kind has cost enough,
 its next call is watched while it runs, and is planned before it returns. Planning runs only copies of the modules that
 were seen to have no effects, so the program cannot tell. Other threads run the model's own code meanwhile.
+
+What plans a call is imported only once it is needed, so that a short program does not wait for it.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import json
 import logging
 import os
 import threading
 import time
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from autolayout import devices, private
-from autolayout.capture.watch import Watch, Watched
 from autolayout.core.arguments import tensors_in
 from autolayout.core.locks import REBUILDING
 from autolayout.errors import STRICT, InputError, brief, is_our_bug
-from autolayout.pipeline import cached_plans
 from autolayout.pipeline.arguments import Arguments, resolve
 from autolayout.pipeline.call_kinds import MOST_PLANS, CallKind, CallOutline, KindHistory, is_worth_planning
-from autolayout.pipeline.explain.record import calls_in, merged_record, unplanned_record
-from autolayout.pipeline.records import Request
-from autolayout.pipeline.replay import SavedPlan, load_plan
-from autolayout.pipeline.run import plan_watched
 from autolayout.plan.records import INFERENCE, TRAINING
 from autolayout.report import Report
 from autolayout.rewrite.fallbacks import Refusal
 from autolayout.rewrite.methods import MethodStandIn, ModelCall, current_call, own_code_only
 from autolayout.rewrite.plan_table import NO_PLAN, InstalledPlan, PlanTable
 from autolayout.sandbox import inputs
-from autolayout.sandbox.subject import Sample, Workload
+
+if TYPE_CHECKING:
+    from autolayout.capture.watch import Watched
+    from autolayout.pipeline.records import Request
+    from autolayout.pipeline.replay import SavedPlan
+    from autolayout.sandbox.subject import Sample, Workload
 
 logger = logging.getLogger(__name__)
 
@@ -99,6 +101,8 @@ class OnDemandPlanner:
 
     def add_sample(self, plan: InstalledPlan, asked: Sequence[Request]) -> None:
         """Take note of the plan for a sample or a recording."""
+        from autolayout.pipeline.explain.record import calls_in
+
         self._add_record(plan)
         planned = {(call["method"], call["mode"]) for call in calls_in(plan.record or {}) if call["convolutions"]}
         for request in asked:
@@ -112,6 +116,8 @@ class OnDemandPlanner:
 
     def add_saved(self, record: dict[str, Any]) -> None:
         """Have each call in a report replayed when the program first makes such a call."""
+        from autolayout.pipeline.explain.record import calls_in
+
         self.records.append(record)
         self._saved += [(call["method"], call["mode"], record) for call in calls_in(record)]
         self.methods.update(method for method, _, _ in self._saved)
@@ -157,6 +163,8 @@ class OnDemandPlanner:
 
     def report(self, model: nn.Module) -> Report:
         """Return one report of all plans so far."""
+        from autolayout.pipeline.explain.record import merged_record, unplanned_record
+
         if not self.records:
             return Report(unplanned_record(model))
         if self._report is None:
@@ -233,6 +241,8 @@ class OnDemandPlanner:
         self._modules = self._modules or sum(1 for _ in model.modules())
         known = history, outline.grad, self.arguments.plan_after, self._modules, self._plans_made
         if history.is_cached is None and is_worth_planning(*known, True) and not is_worth_planning(*known, False):
+            from autolayout.pipeline import cached_plans
+
             try:
                 workload = _workload(model, outline.method, *sample)
                 history.is_cached = cached_plans.is_cached(workload, resolve(self.arguments, model))
@@ -250,6 +260,9 @@ class OnDemandPlanner:
         if history is not None and not history.is_fine:
             table.log.add(refusal, warn=False)
         try:
+            importlib.import_module("autolayout.pipeline.run")  # before the watch, which notes what is imported
+            from autolayout.capture.watch import Watch
+
             inputs.check_model(table.model)
             workload = _workload(table.model, method.name, args, kwargs)
             watch = Watch(table.model, workload.device)
@@ -282,6 +295,9 @@ class OnDemandPlanner:
         self, workload: Workload, watched: Watched, outline: CallOutline, history: KindHistory | None
     ) -> InstalledPlan | None:
         """Replay a saved plan that fits a call, or else make a new one if the call has earned it."""
+        from autolayout.pipeline.records import Request
+        from autolayout.pipeline.replay import load_plan
+
         first, untraced = self._first_calls.pop(outline, None), {entry.module for entry in watched.capture.untraced}
         if history is not None and history.is_fine and (first is None or untraced >= _changing(first)):
             return None
@@ -310,6 +326,8 @@ class OnDemandPlanner:
         return self._make(request, arguments, None)
 
     def _make(self, request: Request, arguments: Arguments, saved: SavedPlan | None) -> InstalledPlan:
+        from autolayout.pipeline.run import plan_watched
+
         settings = resolve(arguments, request.workload.model, saved)
         return plan_watched(request, dataclasses.replace(settings, profiles=False, on_demand=True))
 
@@ -346,6 +364,8 @@ class OnDemandPlanner:
 
 def _workload(model: nn.Module, method: str, args: tuple, kwargs: dict[str, Any]) -> Workload:
     """Return the description of a call that is being made now. Its arguments are the program's own, and never run."""
+    from autolayout.sandbox.subject import Workload
+
     sample = args, kwargs
     device = inputs.device_of(model, sample)
     may_learn = any(tensor.requires_grad for tensor in (*model.parameters(), *tensors_in(sample)))

@@ -10,7 +10,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import nn
@@ -20,10 +20,12 @@ from autolayout.core.locks import REBUILDING
 from autolayout.core.modules import original_of
 from autolayout.guards.fast_check import FastCheck
 from autolayout.rewrite import listeners, saved_tensors
-from autolayout.rewrite.dispatcher import Dispatcher, repeat
 from autolayout.rewrite.fallbacks import FallbackLog, Refusal
 from autolayout.rewrite.methods import MethodStandIn, ModelCall, current_call, install_stand_in, own_code_only
-from autolayout.rewrite.variant import Runner, Variant
+
+if TYPE_CHECKING:
+    from autolayout.rewrite.dispatcher import Dispatcher
+    from autolayout.rewrite.variant import Runner, Variant
 
 TABLE = "_autolayout_plans"  # on an optimized model's class
 NO_PLAN = Refusal("no plan has been made for this kind of call")
@@ -95,6 +97,9 @@ class PlanTable:
 
     def set_plans(self, plans: Sequence[InstalledPlan]) -> None:
         """Use these plans from the next call on. Those that were in use keep their prepacked weights."""
+        from autolayout.rewrite.dispatcher import Dispatcher  # not needed before the first plan
+        from autolayout.rewrite.variant import Runner
+
         known = {runner.variant: runner for found in self.dispatchers.values() for runner in found.base_runners}
         groups: dict[tuple[int, str], list[Runner]] = defaultdict(list)
         for variant in (variant for plan in plans for variant in plan.variants):
@@ -236,6 +241,8 @@ class PlanTable:
             if call is not None and call is not outer:
                 call.checkpoint = checkpoint.region, place
             if checkpoint.is_recomputing:
+                from autolayout.rewrite.dispatcher import repeat
+
                 return repeat(notes, args, kwargs)
         dispatcher = self.dispatchers.get(key)
         if dispatcher is None:

@@ -120,3 +120,19 @@ def test_nothing_runs_if_the_report_would_replace_another_file(command):
     Path("job.json").write_text("{}")
     assert command("run", "--out", ".", "job.py").code == 1 and not Path("ran").exists()
     assert "no such file" in command("run", "missing.py").err and command("run").code == 2
+
+
+SHORT = """
+import sys, torch
+for _ in range(2):
+    torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1))(torch.ones(1, 1, 2, 2))
+print("autolayout.implementations" in sys.modules)
+"""
+
+
+def test_a_short_program_does_not_wait_for_the_kernels_to_be_imported(tmp_path):
+    (tmp_path / "short.py").write_text(SHORT)
+    done = python(tmp_path, "-m", "autolayout", "run", "--out", ".", "short.py")
+    assert done.stdout == "False\n"
+    models = json.loads((tmp_path / "short.json").read_text())["program"]["models"]
+    assert [model["name"] for model in models] == ["Sequential", "Sequential 2"]

@@ -267,7 +267,7 @@ def test_a_value_that_keeps_changing_costs_no_walk_over_the_model(monkeypatch):
 
 
 def test_a_failure_of_ours_is_logged_and_the_calls_go_on(monkeypatch, caplog):
-    monkeypatch.setattr(on_demand, "plan_watched", lambda *args: 1 / 0)
+    monkeypatch.setattr("autolayout.pipeline.run.plan_watched", lambda *args: 1 / 0)
     fast, twin = pair(Model().eval())
     with caplog.at_level(logging.INFO, "autolayout"):
         for seed in range(3):

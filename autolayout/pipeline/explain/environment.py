@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import platform
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 import autolayout
 from autolayout import devices
-from autolayout.sandbox.subject import Workload
+
+if TYPE_CHECKING:
+    from autolayout.sandbox.subject import Workload
 
 _LIBRARIES = ("torchvision", "timm", "transformers", "diffusers", "monai")
 
