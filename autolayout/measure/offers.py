@@ -18,7 +18,11 @@ from autolayout.weights.cache import WeightCache
 
 # Where the first accepts a layer, the others lose to it in channels_last, so timing them would only slow the start.
 # That does not hold under autocast, where the others may have instructions for the narrower type.
-_OUTRUNS = {"native_conv": (TORCH, "packed_conv", "matmul_conv", "widened_conv", "winograd_conv")}
+_OUTRUNS = {
+    "native_conv": (TORCH, "packed_conv", "matmul_conv", "widened_conv", "winograd_conv"),
+    "native_train_conv": (TORCH, "relaid_conv", "split_conv", "linear_conv"),
+    "native_train_depthwise": (TORCH, "relaid_conv", "split_conv"),
+}
 
 
 @dataclass(frozen=True)

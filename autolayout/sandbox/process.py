@@ -22,10 +22,9 @@ from autolayout.sandbox.generators import generators_kept
 _ALLOCATIONS_PER_COLLECTION = 30_000
 
 
-def release_memory(collect: bool) -> None:
-    """Return what one stage freed to the system. ``collect`` first frees reference cycles, which is slow."""
-    if collect:
-        gc.collect()
+def release_memory(thoroughly: bool) -> None:
+    """Free recent reference cycles, and return free memory to the system. ``thoroughly`` frees all, which is slow."""
+    gc.collect(2 if thoroughly else 1)
     devices.HOST.release_memory()
 
 

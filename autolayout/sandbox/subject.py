@@ -25,7 +25,7 @@ from autolayout.sandbox.inputs import entry_point, rejection
 from autolayout.sandbox.process import keep_batch_norm_local, no_collectives, release_memory
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_LARGE_MODEL = 1_000_000  # parameters
+_LARGE_MODEL = 30_000_000  # parameters
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +90,7 @@ class Workload:
         return list(zip(self.calls, self.arguments[0], strict=False))
 
     def release(self) -> None:
-        """Free the copies that a stage has dropped. They are reference cycles, and collecting those is slow."""
+        """Free the copies that a stage has dropped. They are reference cycles."""
         release_memory(sum(weight.numel() for weight in self.model.parameters()) > _LARGE_MODEL)
 
     def sample(self) -> Sample:

@@ -118,7 +118,7 @@ class Checker:
                 if not devices.is_out_of_memory(error):
                     raise
                 swallowed(logger, error, "verifying a plan")
-            release_memory(collect=True)
+            release_memory(thoroughly=True)
         return Verdict("it ran out of memory", blames_a_layer=False)
 
     def _check(self, variants: Sequence[Variant], thorough: bool) -> Verdict:

@@ -246,13 +246,14 @@ def rank(workload: Workload, plans: Mapping[str, Callable[[], nn.Module]], secon
     return Ranking(speeds, failures)
 
 
-def _is_over(models: _Models, elapsed_s: float, seconds: float, second: bool, brief_if_slow: bool) -> bool:
+def _is_over(models: _Models, elapsed_s: float, seconds: float, second: bool, is_brief: bool) -> bool:
     """Return whether a comparison has run long enough."""
     original, plan = models.times[ORIGINAL_MODEL], models.times[PLAN]
     rounds, found = len(plan), ratio(original, plan)
+    if is_brief and rounds >= _FEWEST_IF_DECIDED and found.low > (1 if second else _PRECISE):
+        return True
     if found.is_decided:
-        is_brief = second or (brief_if_slow and elapsed_s > _SLOW_S)
-        return rounds >= (_FEWEST_IF_DECIDED if is_brief else _FEWEST)
+        return rounds >= (_FEWEST_IF_DECIDED if second or is_brief else _FEWEST)
     if rounds < _FEWEST:
         return False
     if found.wins or found.high < _MARGIN or second:
@@ -280,7 +281,7 @@ def race(
         seconds: The time to aim for. The race ends earlier once its result is decided or precise.
         one_liner_error: Why the one-liner must not run, or None.
         second: Whether this is another size than the plan's own. That race does not go on past its time.
-        brief_if_slow: Whether a decided race of slow steps does without the rounds that only refine its figure.
+        brief_if_slow: Whether a race of slow steps that the plan has won does without the rounds that only refine its figure.
         peer: A copy under ``torch.compile``, which is timed too.
 
     Raises:
@@ -289,7 +290,7 @@ def race(
     models, start = _Models(workload), clock.now()
     models.add(ORIGINAL_MODEL, workload.copy)
     models.add(PLAN, lambda: plan, _CALLS_TO_ADAPT if second and not workload.training else 1)
-    if one_liner_error is None:
+    if one_liner_error is None and not (second and brief_if_slow):  # no decision depends on it at the second size
         models.add(ONE_LINER, lambda: convert_weights(workload.copy()))
     if peer is not None:
         models.add(TORCH_COMPILE, lambda: peer)
@@ -299,11 +300,12 @@ def race(
             models.remove(PLAN)
             raise Retired(failure)
         elapsed_s = clock.now() - start
-        if _is_over(models, elapsed_s, seconds, second, brief_if_slow):
+        is_brief = brief_if_slow and elapsed_s > _SLOW_S
+        if _is_over(models, elapsed_s, seconds, second, is_brief):
             break
         if ONE_LINER in models.running and rounds >= _FEWEST_IF_DECIDED:
-            is_decided = ratio(models.times[ONE_LINER], models.times[PLAN]).is_decided
-            if is_decided or (rounds >= _FEWEST and elapsed_s > seconds):
+            found = ratio(models.times[ONE_LINER], models.times[PLAN])
+            if found.is_decided or (is_brief and found.wins) or (rounds >= _FEWEST and elapsed_s > seconds):
                 models.remove(ONE_LINER)  # the rest of the time goes to whether the plan beats the original
     times = {name: found for name, found in models.times.items() if name not in models.failures}
     return Race(

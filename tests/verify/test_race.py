@@ -165,7 +165,7 @@ def test_a_race_stops_once_it_is_decided(monkeypatch, speedup, rounds, second_ro
     monkeypatch.setattr(race._Models, "_time", time_model)
     found = plan_of(optimized(budget=300))["modes"]["inference"]
     assert (found["speedup"]["rounds"], found["second_size"]["speedup"]["rounds"]) == (rounds, second_rounds)
-    assert timed.count(race.ONE_LINER) == 2 * second_rounds
+    assert timed.count(race.ONE_LINER) == second_rounds
     assert found["speedup"]["vs_one_liner"]["median"] == pytest.approx(speedup)
 
 
