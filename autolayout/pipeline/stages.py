@@ -200,7 +200,9 @@ def _comparison(verified: Verified, candidate: CandidatePlan, budget_s: float, p
         if verified.second is None:
             return Raced(verified, candidate, first)
         progress.stage("racing at a second size")
-        second = race(verified.second, fast, budget_s * _SECOND_SHARE, hazard, True, brief_if_slow=not is_reported)
+        second = race(
+            verified.second, fast, budget_s * _SECOND_SHARE, hazard, second=True, brief_if_slow=not is_reported
+        )
         return Raced(verified, candidate, first, second)
     except Retired as failure:
         return Raced(verified, candidate, first, second_failure=str(failure))

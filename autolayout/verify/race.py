@@ -281,7 +281,7 @@ def race(
         seconds: The time to aim for. The race ends earlier once its result is decided or precise.
         one_liner_error: Why the one-liner must not run, or None.
         second: Whether this is another size than the plan's own. That race does not go on past its time.
-        brief_if_slow: Whether a race of slow steps that the plan has won does without the rounds that only refine its figure.
+        brief_if_slow: Whether a won race of slow steps does without the rounds that only refine its figure.
         peer: A copy under ``torch.compile``, which is timed too.
 
     Raises:
