@@ -287,6 +287,15 @@ def present_value(number: Any) -> Any:
     return number.node.hint
 
 
+_eval_frame = _find("_C._dynamo.eval_frame")
+
+
+def never_compile_alone(function: Any) -> None:
+    """Keep Dynamo from starting a graph at a function, or below it. It can still trace it as part of a caller."""
+    skip = _eval_frame._FrameAction.SKIP
+    _eval_frame.set_code_exec_strategy(function.__code__, _eval_frame._FrameExecStrategy(skip, skip))
+
+
 def compiler_errors() -> tuple[type[Exception], ...]:
     """Return what ``torch.compile`` raises when it cannot compile a function. Dynamo must have been imported."""
     return _find("_dynamo.exc.TorchDynamoException"), _find("_dynamo.exc.FailOnRecompileLimitHit")

@@ -16,6 +16,7 @@ import torch
 from torch import fx, nn
 
 import autolayout
+from autolayout import private
 from autolayout.core import objects
 from autolayout.core.modules import ORIGINAL, is_generated, original_of
 from autolayout.errors import InputError
@@ -65,6 +66,9 @@ class _Method:
 
     def __delete__(self, model: Any) -> None:
         delattr(self.stand_in.original, self.name)
+
+
+private.never_compile_alone(_Method.__get__)  # each call would check that graph's guards too
 
 
 def _follow_original(model: Any) -> bool:

@@ -180,6 +180,32 @@ def test_a_parent_that_changes_something_first(name, monkeypatch):
     assert compiled.kept_the_plan == keeps_the_plan
 
 
+@torch.no_grad()
+def test_a_model_that_is_compiled_by_itself_passes_no_weights_and_still_follows_them():
+    fast, twin = optimized_pair(Gated().eval(), image())
+    compiled = Compiled(fast, aot=True)
+    for change in (lambda m: None, lambda m: m.last.weight.mul_(2), lambda m: m.last.bias.data.add_(1)):
+        change(fast), change(twin)
+        assert_same(compiled, twin, image())
+    assert len(compiled.graphs) == 1 and compiled.kept_the_plan
+    assert not any("parameters" in name for name in compiled.graphs[0])
+
+
+def test_a_weight_that_is_written_after_the_call_is_read_before():
+    fast, twin = optimized_pair(Gated().eval(), image())
+    x = image()
+
+    @torch.no_grad()
+    def step(model):
+        result = model(x)
+        model.last.weight.zero_()
+        return result
+
+    compiled = Compiled(step, aot=True)
+    assert_close(compiled(fast), step(twin))
+    assert any("parameters" in name for name in compiled.graphs[0])
+
+
 def test_two_models_keep_their_own_weights():
     for _ in range(2):
         fast, twin = optimized_pair(Between(nn.ReLU()).eval(), image())

@@ -197,7 +197,8 @@ def _choose(tx: Any, dispatcher: Any, method: MethodStandIn) -> tuple[Runner, li
         try:
             if runner.variant.shapes not in (None, shapes):  # comparing symbolic sizes leaves a guard
                 raise GuardFailed("its plan is for the sample's size only")
-            function = lowered_for(runner, examples).function
+            is_alone = tx.parent is tx.output.root_tx and tx.parent.f_code is MethodStandIn.__call__.__code__
+            function = lowered_for(runner, examples, is_alone).function
         except GuardFailed as error:
             failure = error
         else:

@@ -120,7 +120,7 @@ class Compilation:
         program = runner.variant.program
         samples = [info(node).value for node in program.graph.find_nodes(op="placeholder")]
         keys = {digest: key for digest, (key, _) in self._compiled.items()}
-        lowered = Lowered(runner, _NARROWINGS.get(self.form), keys)
+        lowered = Lowered(runner, True, _NARROWINGS.get(self.form), keys)
         runner.lowered[:] = [known for known in runner.lowered if not known.is_for_executor] + [lowered]
         if lowered.digest not in self._compiled:
             self._compiled[lowered.digest] = lowered.key, self._compile(lowered.function)

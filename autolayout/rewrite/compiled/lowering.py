@@ -105,6 +105,7 @@ class Lowered:
 
     Args:
         runner: The plan, bound to its module.
+        is_alone: Whether the compiled function is this call and nothing else.
         narrow: Takes the graph's layers and the plan's choices, and returns the choices to use.
         keys: By their digests, the keys of plans on other copies of the model whose compiled code it is to share.
 
@@ -117,11 +118,12 @@ class Lowered:
     def __init__(
         self,
         runner: Runner,
+        is_alone: bool,
         narrow: Callable[[Partition, Choices], Choices] | None = None,
         keys: Mapping[str, str] | None = None,
     ) -> None:
         self.program, self._variant, self._root = runner.variant.program, runner.variant, runner.module
-        self._state_guard = runner.state_guard
+        self._state_guard, self.is_alone = runner.state_guard, is_alone
         partition, choices = runner.usable_plan()
         if narrow is not None:
             choices = narrow(partition, choices)
@@ -131,7 +133,7 @@ class Lowered:
         self._partition, self._choices = partition, legalize(pure, partition.values())
         emitted = emit(partition, self._choices, self._root, self._variant.cache_weights, joins=False).graph
         # Inductor's disk cache knows an operator by its arguments, so the key covers all that decides a result's shape.
-        described = repr((self.program.rows, self.program.conditions.autocast, self._choices))
+        described = repr((self.program.rows, self.program.conditions.autocast, self._choices, is_alone))
         self.digest, self.is_for_executor = hashlib.sha256(described.encode()).hexdigest()[:16], keys is not None
         self.key = (keys or {}).get(self.digest) or f"{self.digest}.{next(_serials)}"
         self.regions: dict[str, operators.Region] = {}
@@ -234,10 +236,14 @@ class Lowered:
         updated = [at for at, weight in enumerate(weights) if any(weight in _written(k) for k in layers.values())]
         sources = self._sources(nodes, [*inputs, *weights])
         parts = nodes, [*inputs, *sizes], outputs, weights
+        # Each argument costs microseconds in every call, and a weight is one only for its gradient or a write to it.
+        is_untouched = not (self.program.conditions.grad or partition.analysis.aliasing.external_writers)
+        unpassed = weights if self.is_alone and is_untouched and inputs else []
         region = operators.Region(
             build=functools.partial(self._kernels, *parts),
             as_written=self._as_written(*parts),
             inputs=len(inputs),
+            unpassed=tuple(info(weight).value for weight in unpassed),
             overwritten=self._overwritten(nodes, inputs),
             updated=tuple(updated),
             orders=tuple(map(self._order_of, outputs)),
@@ -248,7 +254,7 @@ class Lowered:
         )
         key = f"{self.key}.{len(self.regions)}"
         self.regions[key] = region
-        tensors, numbers = [*map(self._copy, inputs), *map(self._copy, weights)], list(map(self._copy, sizes))
+        tensors, numbers = list(map(self._copy, inputs if unpassed else inputs + weights)), list(map(self._copy, sizes))
         statistics = [self._copy(weights[at]) for at in updated]
         call = self._graph.call_function(operators.call_region, (key, tensors, numbers, statistics))
         for at, node in enumerate(outputs):
@@ -345,7 +351,7 @@ def _empty_like(value: Any) -> Any:
     return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
 
 
-def lowered_for(runner: Runner, leaves: Sequence[Any]) -> Lowered:
+def lowered_for(runner: Runner, leaves: Sequence[Any], is_alone: bool) -> Lowered:
     """Return a plan in traceable form, for the layouts that the original would give a call. No weight is touched.
 
     Raises:
@@ -356,13 +362,13 @@ def lowered_for(runner: Runner, leaves: Sequence[Any]) -> Lowered:
     with torch.no_grad(), run.mode:
         run.run(*map(_empty_like, leaves))
     program = run.program()
-    own = [known for known in runner.lowered if not known.is_for_executor]
+    own = [known for known in runner.lowered if not known.is_for_executor and known.is_alone == is_alone]
     found = next((known for known in own if same_layouts(known.program, program)), None)
     if found is None:
         twin = runner
         if not same_layouts(runner.variant.program, program):
             twin = Runner(dataclasses.replace(runner.variant, program=program), runner.module)
             twin.state_guard = runner.state_guard
-        runner.lowered.append(found := Lowered(twin))
+        runner.lowered.append(found := Lowered(twin, is_alone))
     operators.REGIONS.update(found.regions)
     return found

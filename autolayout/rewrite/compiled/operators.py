@@ -1,7 +1,7 @@
 """The operators through which a compiled graph runs a region: a stretch of a plan's kernels.
 
-To the compiler they are pure functions. Every weight is an argument, so that it orders them against writes, and new
-running statistics are results. Each result is new memory, in an order that is fixed beforehand.
+To the compiler they are pure functions. A weight is an argument wherever it may be written, so that the compiler keeps
+the order, and new running statistics are results. Each result is new memory, in an order that is fixed beforehand.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from autolayout import private
+from autolayout.capture.program import TensorMeta
 from autolayout.core import layout
 from autolayout.core.layout import Order
 from autolayout.core.locks import REBUILDING
@@ -49,6 +50,7 @@ class Region:
         build: Makes the kernels, which take the inputs and the sizes.
         as_written: The model's own operations, which take the inputs, the sizes and the weights.
         inputs: How many of the tensors are not weights.
+        unpassed: Its weights, if they are not among the tensors.
         overwritten: The positions of the inputs that it may write to.
         updated: The positions, among the weights, of the running statistics that it writes to.
         orders: The dimension order of each result.
@@ -60,6 +62,7 @@ class Region:
     build: Callable[[], Kernels]
     as_written: Callable[..., Sequence[Tensor]]
     inputs: int
+    unpassed: tuple[TensorMeta, ...]
     overwritten: frozenset[int]
     updated: tuple[int, ...]
     orders: tuple[Order, ...]
@@ -155,8 +158,10 @@ def _run(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
 def _run_fake(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     """Return empty results. Running the model's own operations also leaves the region's guards with Dynamo."""
     region = _region(key)
+    inputs, weights = tensors[: region.inputs], tensors[region.inputs :]
     with torch.no_grad():
-        results, statistics = region.run(None, tensors[: region.inputs], sizes, tensors[region.inputs :])
+        weights += [torch.empty_strided(w.shape, w.strides, dtype=w.dtype, device=w.device) for w in region.unpassed]
+        results, statistics = region.run(None, inputs, sizes, weights)
     pairs = zip(results, region.orders, strict=True)
     return [torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device) for x, order in pairs] + statistics
 
