@@ -67,7 +67,8 @@ class KindHistory:
         is_fine: Whether they ran as planned, and are only counted in order to be watched again.
         calls_when_planned: Once planning has been tried, how many had begun by then. Any further ones will stay slow.
         plan: What that gave.
-        is_cached: Whether the cache on disk has a plan for them. None until that has been asked.
+        may_measure: Whether they have cost enough for a new plan, and not only for one from the cache on disk.
+        cached: By the shapes of a call's tensors, whether that cache has a plan for it.
     """
 
     calls: int = 0
@@ -76,7 +77,8 @@ class KindHistory:
     is_fine: bool = False
     calls_when_planned: int | None = None
     plan: InstalledPlan | None = None
-    is_cached: bool | None = None
+    may_measure: bool = False
+    cached: dict[Hashable, bool] = field(default_factory=dict)
 
     def is_state_unchanged(self) -> bool:
         """Return whether the next call with this outline would meet the same state as the latest did."""

@@ -186,9 +186,9 @@ class OnDemandPlanner:
             return table.run_own_code(method, refusal, args, kwargs)
         outline = CallOutline.of(method.name, table.model.training, args, kwargs)
         lock = _planning
-        if self._is_due(outline, refusal) and lock.acquire(blocking=False):
+        if self._is_due(table.model, outline, refusal, (args, kwargs)) and lock.acquire(blocking=False):
             try:
-                if self._is_due(outline, refusal):
+                if self._is_due(table.model, outline, refusal, (args, kwargs)):
                     self._is_busy = True
                     return self._watch_and_plan(table, method, outline, refusal, args, kwargs)
             finally:
@@ -197,19 +197,21 @@ class OnDemandPlanner:
         start = time.perf_counter()
         result = table.run_own_code(method, refusal, args, kwargs)
         seconds = time.perf_counter() - start
-        self._count(table, CallKind(outline, refusal, frozenset(call.misses)), call, seconds, (args, kwargs))
+        self._count(table, CallKind(outline, refusal, frozenset(call.misses)), call, seconds)
         return result
 
     def _saved_for(self, outline: CallOutline) -> list[_SavedCall]:
         return [entry for entry in self._saved if entry[:2] == (outline.method, outline.mode)]
 
-    def _is_due(self, outline: CallOutline, refusal: Refusal) -> bool:
+    def _is_due(self, model: nn.Module, outline: CallOutline, refusal: Refusal, sample: Sample) -> bool:
         if (kind := self._due.get((outline, refusal))) is not None:
             history = self._kinds.get(kind)
-            return history is not None and history.calls_when_planned is None and history.is_state_unchanged()
+            if history is None or history.calls_when_planned is not None or not history.is_state_unchanged():
+                return False
+            return history.may_measure or self._is_cached(model, outline, history, sample)
         return bool(self._saved_for(outline)) and (outline, refusal) not in self._in_python
 
-    def _count(self, table: PlanTable, kind: CallKind, call: ModelCall, seconds: float, sample: Sample) -> None:
+    def _count(self, table: PlanTable, kind: CallKind, call: ModelCall, seconds: float) -> None:
         """Add a call that ran the model's own code to its kind, unless that code is all that it was meant to run."""
         outline, refusal, misses = kind
         is_meant = (outline, refusal) in self._in_python
@@ -233,23 +235,27 @@ class OnDemandPlanner:
                 table.log.warn_once(cause)
         elif self._kinds_dropped and history.calls == 1:
             table.log.warn_once(dataclasses.replace(cause, advice=_DRIFTS))
-        elif self._is_worth_planning(table.model, outline, history, sample):
-            history.states = {found: tuple(found.state_changes()) for found in call.misses.values() if found}
-            self._due[outline, refusal] = kind
+        else:
+            self._modules = self._modules or sum(1 for _ in table.model.modules())
+            known = history, outline.grad, self.arguments.plan_after, self._modules, self._plans_made
+            if is_worth_planning(*known, is_cached=True):
+                history.may_measure = is_worth_planning(*known, is_cached=False)
+                history.states = {found: tuple(found.state_changes()) for found in call.misses.values() if found}
+                self._due[outline, refusal] = kind
 
-    def _is_worth_planning(self, model: nn.Module, outline: CallOutline, history: KindHistory, sample: Sample) -> bool:
-        self._modules = self._modules or sum(1 for _ in model.modules())
-        known = history, outline.grad, self.arguments.plan_after, self._modules, self._plans_made
-        if history.is_cached is None and is_worth_planning(*known, True) and not is_worth_planning(*known, False):
-            from autolayout.pipeline import cached_plans
-
+    def _is_cached(self, model: nn.Module, outline: CallOutline, history: KindHistory, sample: Sample) -> bool:
+        """Return whether the cache on disk has a plan for this very call. Sizes may vary, and only one was planned."""
+        shapes = tuple(None if tensor.is_nested else tensor.shape for tensor in tensors_in(sample))
+        if shapes not in history.cached:
             try:
+                from autolayout.pipeline import cached_plans
+
                 workload = _workload(model, outline.method, *sample)
-                history.is_cached = cached_plans.is_cached(workload, resolve(self.arguments, model))
+                history.cached[shapes] = cached_plans.is_cached(workload, resolve(self.arguments, model))
             except Exception as error:  # planning will meet it too, and say so
                 logger.debug("the cache was not asked", exc_info=error)
-                history.is_cached = False
-        return is_worth_planning(*known, bool(history.is_cached))
+                history.cached[shapes] = False
+        return history.cached[shapes]
 
     def _watch_and_plan(
         self, table: PlanTable, method: MethodStandIn, outline: CallOutline, refusal: Refusal, args: tuple, kwargs: dict

@@ -162,6 +162,17 @@ def test_a_loss_is_remembered_only_if_it_was_clear(work):
     assert from_cache(fast) == [True] and not plan_of(fast)["applied"]
 
 
+def test_on_demand_a_cached_plan_is_found_among_calls_of_other_sizes(work, monkeypatch):
+    monkeypatch.setattr(call_kinds, "_MEASURING", (1e9, 0))
+    monkeypatch.setattr(call_kinds, "_REPLAYING", (0, 0))
+    measured(Between(torch.tanh).eval(), image(size=12))
+    fast = autolayout.optimize(Between(torch.tanh).eval())
+    with torch.no_grad():
+        for size in (8, 9, 10, 11, 12, 13):
+            fast(image(size=size))
+    assert from_cache(fast) == [True] and work.races == 1
+
+
 def test_on_demand_a_cached_plan_comes_sooner_and_is_looked_for_once(work, monkeypatch):
     monkeypatch.setattr(call_kinds, "_MEASURING", (1e9, 0))
     monkeypatch.setattr(call_kinds, "_REPLAYING", (0, 0))
