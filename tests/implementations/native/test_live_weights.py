@@ -30,6 +30,7 @@ from tests.support import assert_close, assert_fast, conv, forced, image, norm, 
 pytestmark = pytest.mark.skipif(library.why_unavailable() is not None, reason=str(library.why_unavailable()))
 # Whether it has a bias, a norm, a gain, an offset and a residual, and whether the weight is in channels_last.
 parts = st.tuples(*[st.booleans()] * 6)
+GROUP_SIZES = [(1, 1), (1, 1), (1, 2), (1, 3), (2, 2), (4, 4), (8, 8)]  # the channels that each takes, and gives
 
 
 class Holder(SimpleNamespace):
@@ -94,6 +95,27 @@ def test_pointwise_convolutions(batch, pixels, inputs, outputs, epilogue, parts,
     check(pointwise(1), (batch, inputs, pixels), outputs, epilogue, parts, run)
 
 
+@examples(150)
+@given(geometries(), st.integers(1, 3), st.integers(2, 40), st.sampled_from(GROUP_SIZES), epilogues, parts, runs)
+def test_depthwise_convolutions_and_small_groups(window, batch, groups, sizes, epilogue, parts, run):
+    (settings, extent), (inputs, outputs) = window, sizes
+    check(Geometry(*settings, groups), (batch, inputs * groups, *extent), outputs * groups, epilogue, parts, run)
+
+
+@pytest.mark.parametrize("name", ["0.weight", "1.weight", "1.running_var"])
+@torch.no_grad()
+def test_a_changing_depthwise_weight_that_is_not_finite_shows_as_in_torch(name):
+    model, x = nn.Sequential(conv(20, 20, groups=20), norm(20), nn.ReLU(), conv(20, 8, 1)).eval(), image(1, 20, 4)
+    fast, tensor = forced(model, x), model.state_dict()[name].view(-1)
+    for _ in range(4):
+        tensor[0] += 0.1
+        assert_close(fast(x), model(x))
+    assert cache_of(fast).sections[0].weights[0].keeps_changing
+    assert torch_products(fast, x) == 0
+    tensor[0] = math.nan
+    assert_like(fast(x), model(x))
+
+
 def late_layers():
     """Large weights at a small resolution."""
     layers = conv(64, 64), norm(64), nn.ReLU(), conv(64, 256, 1, bias=False), norm(256), nn.ReLU()
@@ -154,6 +176,7 @@ def rebound(mine, theirs):
 def test_a_teacher_runs_natively_without_planning_again_and_is_packed_once_it_rests(update, monkeypatch):
     def build():
         layers = conv(8, 32, 7), norm(32), nn.ReLU(), conv(32, 32), norm(32), conv(32, 32, stride=2), norm(32)
+        layers += conv(32, 32, 5, groups=32), norm(32)
         upward = nn.ConvTranspose2d(32, 24, 4, 2, 1), norm(24), nn.SiLU()
         return nn.Sequential(*layers, nn.ReLU(), norm(32), *upward, conv(24, 8, 1)).eval()
 

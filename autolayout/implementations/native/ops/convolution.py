@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from autolayout.implementations.native import abi, library
-from autolayout.implementations.native.ops import moves
+from autolayout.implementations.native.ops.depthwise import convolve_depthwise
 from autolayout.implementations.native.ops.weights import ConvolutionWeights, Phase
 from autolayout.implementations.native.planner.builder import Builder
-from autolayout.implementations.native.planner.calls import DEPTHWISE, POINTWISE, KernelCall, WorkSize
-from autolayout.implementations.native.planner.elementwise import elementwise
+from autolayout.implementations.native.planner.calls import POINTWISE, KernelCall, WorkSize
 from autolayout.implementations.native.planner.values import (
     Buffer,
     Declined,
@@ -203,28 +202,6 @@ def _add_phase(
     builder.calls.append(KernelCall(buffers, arguments, rereads or underfills, could_add, form))
 
 
-def _add_depthwise(
-    builder: Builder, weights: ConvolutionWeights, out: PlannedTensor, x: PlannedTensor, activation: abi.Struct
-) -> None:
-    geometry, width = weights.geometry, out.shape[-1]
-    if weights.outputs > weights.inputs:
-        x = moves.repeat_channels(builder, x, weights.outputs // weights.inputs)
-    assert weights.depthwise is not None
-    tile = min(abi.DEPTHWISE_TILES, key=lambda outputs: divide_up(width, outputs) * (outputs + 1))
-    padding = geometry.padding
-    if geometry.transposed:  # its taps were packed in reverse
-        axes = zip(geometry.kernel, geometry.dilation, padding, strict=True)
-        padding = tuple((taps - 1) * gap - pad for taps, gap, pad in axes)
-    form = DEPTHWISE if geometry.rank == 2 else ""
-    arguments = abi.Depthwise(
-        in_=in_3d(x.extent), out=in_3d(out.extent), kernel=in_3d(geometry.kernel), stride=in_3d(geometry.stride),
-        padding=in_3d(padding, 0), dilation=in_3d(geometry.dilation), channels=weights.outputs,
-        members=weights.inputs // geometry.groups, weights=weights.depthwise.data_ptr(), bias=weights.bias,
-        zeros=weights.zeros, tile=tile, activation=activation,
-    )  # fmt: skip
-    builder.calls.append(KernelCall((out.buffer, x.buffer), ("al_depthwise", arguments), form=form))
-
-
 def convolve(
     builder: Builder,
     weights: ConvolutionWeights,
@@ -252,12 +229,7 @@ def convolve(
         raise Declined("the shapes do not fit")
     out = new_tensor(shape[0], shape[1], shape[2:])
     if weights.depthwise is not None:
-        if residual is None:
-            _add_depthwise(builder, weights, out, x, activation)
-        else:
-            builder.calls.append(
-                elementwise(out.buffer, convolve(builder, weights, x).buffer, None, residual.buffer, activation)
-            )
+        convolve_depthwise(builder, geometry, weights, out, x, residual, activation)
         return out
     if weights.by_rows:
         columns = np.arange(-geometry.padding[-1], x.shape[-1] + geometry.padding[-1])

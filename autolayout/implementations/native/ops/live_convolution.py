@@ -12,6 +12,7 @@ import torch
 from autolayout import private
 from autolayout.implementations.native import abi, library, tensors
 from autolayout.implementations.native.ops.convolution import CHUNK, taps_inside
+from autolayout.implementations.native.ops.depthwise import convolve_depthwise
 from autolayout.implementations.native.ops.weights import suits_depthwise
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.calls import KernelCall, WorkSize
@@ -50,7 +51,7 @@ def is_faster_live(geometry: Geometry, inputs: int, outputs: int, uses: int) -> 
     """
     taps = math.prod(geometry.kernel)
     is_large = taps * inputs // geometry.groups * outputs >= _LARGE_WEIGHTS
-    if not is_large or taps > _MOST_TAPS_TO_GAIN:
+    if not is_large or taps > _MOST_TAPS_TO_GAIN or suits_depthwise(geometry, inputs, outputs):
         return False
     return uses <= (_POINTWISE_USES if taps == 1 else _OTHER_USES)
 
@@ -94,9 +95,10 @@ def live_weights(
     if not tensors.is_plain(weight) or weight.shape[2:] != geometry.kernel or not weight.numel():
         return None
     outputs, vectors = weight.shape[0], (bias, mean, variance, gain, offset)
-    if outputs % geometry.groups or suits_depthwise(geometry, weight.shape[1] * geometry.groups, outputs):
+    if outputs % geometry.groups:
         return None
-    if not (weight.is_contiguous() or weight.movedim(1, -1).is_contiguous()):
+    is_depthwise = suits_depthwise(geometry, weight.shape[1] * geometry.groups, outputs)
+    if not (weight.is_contiguous() or (weight.movedim(1, -1).is_contiguous() and not is_depthwise)):
         return None
     if (mean is None) != (variance is None) or type(eps) not in (int, float):
         return None
@@ -140,6 +142,9 @@ def convolve_live(
     if builder.careful or shape is None or (residual is not None and residual.shape != shape):
         raise Declined("it is for finite weights, and shapes that fit")
     out = new_tensor(shape[0], shape[1], shape[2:])
+    if suits_depthwise(geometry, weights.inputs, weights.outputs):
+        convolve_depthwise(builder, geometry, None, out, x, residual, activation)
+        return out
     size, extent, stride = in_3d(x.extent), in_3d(out.extent), in_3d(geometry.stride)
     pixels, taps, groups = math.prod(extent), math.prod(geometry.kernel), geometry.groups
     if geometry.is_pointwise:  # one long row has less bookkeeping than many short ones
