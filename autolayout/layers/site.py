@@ -11,14 +11,22 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from autolayout import private
 from autolayout.capture.program import TensorMeta, tensor_meta
+from autolayout.core.arguments import tensors_in
 from autolayout.core.layout import to_channels_last, to_layout
 from autolayout.layers.code import compile_nodes, with_ancestors
 from autolayout.layers.implementation import Match
 from autolayout.layers.partition import Layer, Partition, inputs_of
+from autolayout.layers.rules import VIEWS, kind
 from autolayout.plan.records import CHANNELS_LAST, INFERENCE, TRAINING, Choice
 from autolayout.weights.cache import WeightCache
 from autolayout.weights.prepacked import PrepackedWeight
+
+
+def _is_view_by_sizes(node: fx.Node) -> bool:
+    """Return whether a node picks elements of a tensor, and no tensor's values decide which."""
+    return kind(node) in VIEWS and not any(map(tensor_meta, node.all_input_nodes[1:]))
 
 
 def _look_up(module: Any, owners: list[str], name: str) -> Any:
@@ -130,7 +138,8 @@ class Site:
         Args:
             derive: Takes the present values of ``constants``, and must not write to them.
             constants: Constant nodes and literals.
-            live: Takes the same. See PrepackedWeight. It is used only if no constant is computed from others.
+            live: Takes the same. See PrepackedWeight. It is used only if each constant is a stored tensor or a view
+                of one.
             prefers_live: See PrepackedWeight.
 
         Returns:
@@ -143,14 +152,22 @@ class Site:
         owners = [str(with_ancestors(analysis, [node])[0].target).rpartition(".")[0] for node in stored]
         computed = {node: compile_nodes(analysis, stored, [], node, self._root) for node in nodes if node not in stored}
 
-        def on_constants(function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
+        def values_of(tensors: Sequence[torch.Tensor]) -> list[Any]:
             known = dict(zip(stored, tensors, strict=True))
             known.update({node: compute(*tensors) for node, compute in computed.items()})
-            return function(*[known[value] if isinstance(value, fx.Node) else value for value in constants])
+            return [known[value] if isinstance(value, fx.Node) else value for value in constants]
 
+        def read_live(*tensors: torch.Tensor) -> Any:
+            values, storages = values_of(tensors), set(map(private.storage_id, tensors))
+            is_copy = any(private.storage_id(value) not in storages for value in tensors_in(values))  # as by a reshape
+            return None if live is None or is_copy else live(*values)
+
+        made = [node for node in with_ancestors(analysis, computed) if tensor_meta(node) and node not in stored]
+        may_be_live = live is not None and all(map(_is_view_by_sizes, made))
         sources = list(zip(owners, map(self.reader, stored), strict=True))
-        read_live = None if live is None or any(map(tensor_meta, computed)) else functools.partial(on_constants, live)
-        weight = PrepackedWeight(functools.partial(on_constants, derive), sources, read_live, prefers_live)
+        weight = PrepackedWeight(
+            lambda *tensors: derive(*values_of(tensors)), sources, read_live if may_be_live else None, prefers_live
+        )
         return self.cache_section.add(weight)
 
     def _is_stored_tensor(self, node: fx.Node) -> bool:

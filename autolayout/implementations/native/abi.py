@@ -84,11 +84,11 @@ Extent = _struct("Extent", "i64 depth height width")
 Conv = _struct(
     "Conv", "Extent in_ out stride out_step", "i64 out_origin", "pointer offsets",
     "i64 taps first_tap end_tap groups depth outputs", "pointer weights bias zeros",
-    "i64 narrow block parts chunk_taps chunk_depth", "Activation activation",
+    "i64 narrow skips_padding block parts chunk_taps chunk_depth", "Activation activation",
 )
-LiveWeights = _struct("LiveWeights", "pointer weight bias mean variance gain offset", "double eps")
+LiveWeights = _struct("LiveWeights", "pointer weight bias mean variance gain offset scale", "double eps")
 Winograd = _struct(
-    "Winograd", "i64 side", "Extent in_ out padding", "i64 kernel_depth groups inputs outputs",
+    "Winograd", "i64 side", "Extent in_ out padding dilation", "i64 kernel_depth groups inputs outputs",
     "pointer weights packed bias zeros", "i64 block parts chunk", "Activation activation",
 )
 WinogradWeights = _struct(

@@ -12,9 +12,11 @@ from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.ops import convolution, moves, pools
 from autolayout.implementations.native.ops.weights import ConvolutionWeights
 from autolayout.implementations.native.planner import bands, executable
+from autolayout.implementations.native.planner.builder import Builder
+from autolayout.implementations.native.planner.calls import WorkSize
 from autolayout.implementations.native.planner.elementwise import elementwise
 from autolayout.implementations.native.planner.region import Region, RegionStep
-from autolayout.implementations.native.planner.values import new_tensor
+from autolayout.implementations.native.planner.values import Input, new_tensor
 from autolayout.implementations.patterns.epilogue import Epilogue
 from autolayout.implementations.patterns.geometry import Geometry
 from tests.support import assert_close
@@ -206,6 +208,56 @@ def test_bottlenecks_by_bands_of_rows(shape, widths, window, band, epilogue, run
         patch.setattr(bands, "_joined", lambda *calls: joined.append(calls[-1] is not None) or real(*calls))
         assert_like(natively(plan, x, residual), want)
     assert joined == [projects]
+
+
+@examples(60)
+@given(
+    st.booleans(),
+    st.tuples(st.integers(1, 3), st.integers(64, 600), st.integers(1, 14), st.integers(1, 14)),
+    st.tuples(st.integers(1, 2), st.integers(2, 9), st.sampled_from([1, 1, 2]), st.integers(17, 70)),
+    epilogues,
+    st.booleans(),
+    runs,
+)
+def test_windows_that_lie_mostly_in_the_padding(transposed, shape, layer, epilogue, has_residual, run):
+    stride, gap, groups, outputs = layer
+    geometry = Geometry((3, 2), (stride,) * 2, (gap,) * 2, (gap,) * 2, (0, 0), groups, transposed)
+    shape = (shape[0], shape[1] * groups, *shape[2:])
+    check_convolution(geometry, shape, outputs * groups, epilogue, has_residual, run)
+
+
+def test_the_padding_of_a_widely_dilated_convolution_is_not_multiplied():
+    geometry = Geometry((3, 3), (1, 1), (12, 12), (12, 12), (0, 0))
+    weights, builder = ConvolutionWeights(torch.randn(64, 64, 3, 3), None, geometry), Builder()
+    convolution.convolve(builder, weights, builder.operand(Input(0, (1, 64, 20, 20), (25600, 1, 1280, 64))))
+    name, arguments = builder.calls[-1].resolved(builder, WorkSize(1, 1))
+    assert name == "al_conv" and arguments.skips_padding
+
+
+def test_winograd_with_dilation():
+    seen = set()
+
+    @examples(50)
+    @example((), (2, 64, 16, 16), (64, 1, False), (2, 2, 2), Epilogue(None, "relu", ()), ("dense", None, 0))
+    @given(
+        st.sampled_from([(), (), (3,)]),
+        st.tuples(st.integers(1, 2), st.integers(32, 100), st.integers(9, 33), st.integers(9, 33)),
+        st.tuples(st.integers(32, 100), st.integers(0, 1), st.booleans()),
+        st.tuples(*[st.integers(1, 4)] * 3),
+        epilogues,
+        runs,
+    )
+    def check(depth, shape, layer, gaps, epilogue, run):
+        (outputs, is_padded, transposed), rank = layer, 2 + len(depth)
+        gaps = gaps[:rank]
+        pads = (*gaps[:-2], *[gap * is_padded for gap in gaps[-2:]])
+        geometry = Geometry((*depth, 3, 3), (1,) * rank, pads, gaps, (0,) * rank, 1, transposed)
+        shape = (*shape[:2], *[5] * len(depth), *shape[2:])
+        if check_convolution(geometry, shape, outputs, epilogue, True, run)._winograd:
+            seen.add(gaps[-2:])
+
+    check()
+    assert len(seen - {(1, 1)}) > 3
 
 
 def test_winograd():

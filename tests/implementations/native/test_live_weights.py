@@ -28,8 +28,8 @@ from tests.implementations.native.test_kernels import (
 from tests.support import assert_close, assert_fast, conv, forced, image, norm, operators, runners
 
 pytestmark = pytest.mark.skipif(library.why_unavailable() is not None, reason=str(library.why_unavailable()))
-# Whether it has a bias, a norm, a gain, an offset and a residual, and whether the weight is in channels_last.
-parts = st.tuples(*[st.booleans()] * 6)
+# Whether it has a bias, a norm, a gain, an offset, a scale and a residual, and whether the weight is in channels_last.
+parts = st.tuples(*[st.booleans()] * 7)
 GROUP_SIZES = [(1, 1), (1, 1), (1, 2), (1, 3), (2, 2), (4, 4), (8, 8)]  # the channels that each takes, and gives
 
 
@@ -40,19 +40,22 @@ class Holder(SimpleNamespace):
 
 
 def check(geometry, shape, outputs, epilogue, parts, run):
-    has_bias, has_norm, has_gain, has_offset, has_residual, is_nhwc = parts
+    has_bias, has_norm, has_gain, has_offset, has_scale, has_residual, is_nhwc = parts
     x, depth = images(run, *shape), shape[1] // geometry.groups
     weight = torch.randn(outputs, depth, *geometry.kernel) / math.sqrt(depth * math.prod(geometry.kernel))
     if is_nhwc:
         weight = weight.movedim(1, -1).contiguous().movedim(-1, 1)
     present = has_bias, has_norm, has_norm, has_norm and has_gain, has_norm and has_offset
     vectors = [torch.rand(outputs) + 0.5 if is_present else None for is_present in present]
-    weights = live_weights(geometry, weight, *vectors, 0.1)
+    scale = torch.randn(outputs) if has_scale else None
+    weights = live_weights(geometry, weight, *vectors, 0.1, scale)
     assume(weights is not None)
     bias, *statistics = [None if vector is None else vector.double() for vector in vectors]
     want = torch.convolution(x.double().contiguous(), weight.double().contiguous(), bias, *geometry.arguments)
     if has_norm:
         want = F.batch_norm(want, *statistics, eps=0.1)
+    if has_scale:
+        want = want * scale.view(-1, *[1] * geometry.rank)
     inputs = [x, *[torch.randn(want.shape)] * has_residual]
 
     def plan(builder, weights, *values):
@@ -161,6 +164,38 @@ def test_a_live_weight_that_is_not_finite_shows_as_in_torch(live_pair, name, poi
 def live_pair():
     model, x = late_layers(), image(1, 64, 1)
     return model, forced(model, x), x
+
+
+class LayerScale(nn.Module):
+    def __init__(self, view):
+        super().__init__()
+        self.conv, self.view = conv(64, 256, 1), view
+        self.gains = nn.Parameter(torch.randn(2, 256))
+        self.register_buffer("row", torch.tensor(0))
+
+    def forward(self, x):
+        return self.conv(x) * self.view(self)
+
+
+@pytest.mark.parametrize(
+    ("view", "is_live"),
+    [
+        (lambda m: m.gains[1].reshape(1, -1, 1, 1), True),
+        (lambda m: m.gains[:, :128].reshape(-1, 1, 1), False),  # which copies
+        (lambda m: m.gains[m.row][:, None, None], True),  # a value picks it, so it is multiplied apart
+        (lambda m: m.gains[0].exp().view(-1, 1, 1), False),
+    ],
+)
+@torch.no_grad()
+def test_a_convolution_with_a_layer_scale_follows_it_and_stays_live_unless_it_is_a_copy(view, is_live):
+    model, x = LayerScale(view).eval(), image(1, 64, 4)
+    fast = forced(model, x)
+    assert_close(fast(x), model(x))
+    assert (cache_of(fast).nbytes() == 0) == is_live
+    for write in (lambda: model.row.fill_(1), lambda: model.gains.detach().numpy().__imul__(2)):
+        write()
+        assert_close(fast(x), model(x))
+    assert_fast(fast)
 
 
 def in_place(mine, theirs):

@@ -36,6 +36,8 @@ _TILE_MEMORY = 0.5  # of the second-level cache, for a block of transformed Wino
 _FEWEST_TILES = 4  # or pixels, in a block
 _TRANSFORM_CYCLES = 3.0  # for one vector of one Winograd plane
 _MEMORY_CYCLES = 1.0  # to fetch one weight from main memory
+# Leaving out the padding makes sums shorter. It pays with taps of so many steps, and at most this share in the image.
+_DEPTH_TO_SKIP, _SHARE_TO_SKIP = 64, 0.85
 _WINOGRAD_GAIN = 0.9  # it must take less than this share of the direct time, since it also takes more memory
 
 
@@ -81,22 +83,35 @@ def _direct_pieces(positions: int, taps: int, depth: int, outputs: int, groups: 
     return block, parts, divide_up(max(taps, 1), chunks), depth
 
 
-def _cycles(products: int, other: float, weights: int) -> float:
+def _cycles(products: float, other: float, weights: float) -> float:
     """Estimate a kernel's time from its multiplications of vectors, its other work, and the weights that it reads."""
     arithmetic, fetching = products / 2 + other, weights * _MEMORY_CYCLES
     return max(arithmetic, fetching) + 0.25 * min(arithmetic, fetching)
 
 
+def _tiles(length: int, side: int, gap: int) -> int:
+    """Return how many Winograd tiles cover one axis. With dilation, ``gap`` of them interleave."""
+    return length // (side * gap) * gap + min(length % (side * gap), gap)
+
+
 @functools.lru_cache(maxsize=4096)
 def _winograd_pieces(
-    extent: tuple[int, ...], depth: int, taps: int, groups: int, inputs: int, outputs: int, work: WorkSize
+    extent: tuple[int, ...],
+    dilation: tuple[int, ...],
+    depth: int,
+    taps: float,
+    groups: int,
+    inputs: int,
+    outputs: int,
+    work: WorkSize,
 ) -> tuple[int, ...] | None:
     """Return the side, block, parts and chunk of winograd.c and its scratch size, or None if it would not gain.
 
     Args:
         extent: Of the result.
-        depth: Of the kernel.
-        taps: Those that the direct kernel would compute.
+        dilation: Of the kernel.
+        depth: Of the kernel too.
+        taps: How many the direct kernel would compute for an average pixel.
         groups: Their number.
         inputs: The channels of one group.
         outputs: The same for the result.
@@ -107,7 +122,7 @@ def _winograd_pieces(
     direct = _cycles(work.images * math.prod(extent) * taps * inputs * vectors, 0, taps * inputs * outputs)
     options = []
     for side in (4, 2):
-        tiles = work.images * extent[0] * divide_up(extent[1], side) * divide_up(extent[2], side)
+        tiles = work.images * extent[0] * _tiles(extent[1], side, dilation[1]) * _tiles(extent[2], side, dilation[2])
         planes = (side + 2) ** 2
         transforms = tiles * planes * (divide_up(steps, lanes) + vectors) * _TRANSFORM_CYCLES
         options.append((_cycles(tiles * planes * steps * vectors, transforms, planes * steps * outputs), side, tiles))
@@ -140,6 +155,18 @@ def taps_inside(
     return first, last + 1
 
 
+def _mean_taps_inside(
+    by_axis: tuple[tuple[int, ...], ...], size: tuple[int, ...], extent: tuple[int, ...], stride: tuple[int, ...]
+) -> float:
+    """Return how many of an average pixel's taps read the image rather than its padding."""
+
+    def along(offsets: tuple[int, ...], inputs: int, outputs: int, step: int) -> float:
+        ranges = [range(max(0, divide_up(-at, step)), min(outputs, divide_up(inputs - at, step))) for at in offsets]
+        return sum(map(len, ranges)) / outputs
+
+    return math.prod(map(along, by_axis, size, extent, stride))
+
+
 def _add_phase(
     builder: Builder,
     weights: ConvolutionWeights,
@@ -169,26 +196,34 @@ def _add_phase(
         first_tap, end_tap = 0, 1
     else:
         first_tap, end_tap = taps_inside(phase.by_axis, size, extent, stride)
+    live = end_tap - first_tap
+    may_skip = live > 1 and depth >= _DEPTH_TO_SKIP and not weights.narrow
+    inside = _mean_taps_inside(phase.by_axis, size, extent, stride) if may_skip else live
+    skips_padding, dilation = inside < _SHARE_TO_SKIP * live, in_3d(geometry.dilation)
     may_tile = winograd and weights.suits_winograd
     common = {"in_": size, "out": extent, "groups": groups, "outputs": outputs, "activation": activation}
     common |= {"bias": weights.bias, "zeros": weights.zeros}
 
     def arguments(work: WorkSize) -> tuple[str, abi.Struct]:
-        kernel_depth, live = len(phase.by_axis[0]), end_tap - first_tap
-        tiling = _winograd_pieces(extent, kernel_depth, live, groups, depth, outputs, work) if may_tile else None
+        kernel_depth, tiling = len(phase.by_axis[0]), None
+        if may_tile:
+            computed = inside if skips_padding else live
+            tiling = _winograd_pieces(extent, dilation, kernel_depth, computed, groups, depth, outputs, work)
         if tiling is not None:
             side, block, parts, chunk, scratch = tiling
             builder.scratch = max(builder.scratch, scratch)
             padding = tuple([-offsets[0] for offsets in phase.by_axis])
             return "al_winograd", abi.Winograd(
-                side=side, padding=padding, kernel_depth=kernel_depth, inputs=depth, block=block, parts=parts,
-                chunk=chunk, weights=weights.winograd(side).data_ptr(), packed=phase.packed.data_ptr(), **common,
+                side=side, padding=padding, dilation=dilation, kernel_depth=kernel_depth, inputs=depth, block=block,
+                parts=parts, chunk=chunk, weights=weights.winograd(side).data_ptr(), packed=phase.packed.data_ptr(),
+                **common,
             )  # fmt: skip
         block, parts, chunk_taps, chunk_depth = _direct_pieces(work.images * pixels, live, depth, outputs, groups, work)
         return "al_conv", abi.Conv(
             stride=stride, out_step=out_step, out_origin=origin, offsets=phase.offsets.buffer_info()[0], taps=taps,
             first_tap=first_tap, end_tap=end_tap, depth=depth, weights=phase.packed.data_ptr(), narrow=weights.narrow,
-            block=block, parts=parts, chunk_taps=chunk_taps, chunk_depth=chunk_depth, **common,
+            skips_padding=skips_padding, block=block, parts=parts, chunk_taps=1 if skips_padding else chunk_taps,
+            chunk_depth=chunk_depth, **common,
         )  # fmt: skip
 
     # Threads wait for each other after a shared call, so it has to save them much reading.

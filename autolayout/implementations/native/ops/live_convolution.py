@@ -57,7 +57,7 @@ def is_faster_live(geometry: Geometry, inputs: int, outputs: int, uses: int) -> 
 
 
 class LiveWeights:
-    """A convolution's own weight, bias and BatchNorm, which it keeps alive. ``live_weights`` checks them first.
+    """A convolution's own weight, bias, BatchNorm and scale, kept alive. ``live_weights`` checks them first.
 
     Attributes:
         inputs: Its input channels, over all groups.
@@ -85,6 +85,7 @@ def live_weights(
     gain: torch.Tensor | None = None,
     offset: torch.Tensor | None = None,
     eps: float = 0.0,
+    scale: torch.Tensor | None = None,
 ) -> LiveWeights | None:
     """Return the weights as csrc/inference/live_conv.c reads them, or None if it cannot."""
     taps = math.prod(geometry.kernel)
@@ -94,7 +95,7 @@ def live_weights(
         return None
     if not tensors.is_plain(weight) or weight.shape[2:] != geometry.kernel or not weight.numel():
         return None
-    outputs, vectors = weight.shape[0], (bias, mean, variance, gain, offset)
+    outputs, vectors = weight.shape[0], (bias, mean, variance, gain, offset, scale)
     if outputs % geometry.groups:
         return None
     is_depthwise = suits_depthwise(geometry, weight.shape[1] * geometry.groups, outputs)

@@ -114,8 +114,15 @@ def _build_convolution(site: Site) -> layer.NativeLayer:
             return convolve_live(builder, weights, builder.operand(x), residual, activation)
         return convolve(builder, weights, builder.operand(x), residual, activation)
 
-    has_only_a_norm = [name for name, _ in fused.steps] in ([], ["batch_norm"])
-    live = functools.partial(live_weights, fused.geometry) if has_only_a_norm else None
+    def scaled_live(*values: Any) -> LiveWeights | None:
+        *others, scale = values
+        if not (isinstance(scale, torch.Tensor) and scale.is_contiguous()):
+            return None
+        return live_weights(fused.geometry, *others, scale=scale.view(-1))  # type: ignore[misc]
+
+    steps, live = [name for name, _ in fused.steps], None
+    if steps in ([], ["batch_norm"], ["mul"], ["batch_norm", "mul"]):
+        live = scaled_live if "mul" in steps else functools.partial(live_weights, fused.geometry)
     channels, uses = output.shape[1], output.shape[0] * math.prod(output.shape[2:])
     prefers_live = is_faster_live(fused.geometry, site.input.shape[1], channels, uses)
     prepacked = site.derived(derive, fused.constants, live, prefers_live)

@@ -212,7 +212,7 @@ class ConvolutionWeights(Weights):
     @property
     def suits_winograd(self) -> bool:
         """Whether it is of stride 1 and 3x3 in its last two axes, and its groups have channels to fill vectors."""
-        if set(self.geometry.stride) != {1} or set(self.geometry.dilation) != {1}:
+        if set(self.geometry.stride) != {1}:
             return False
         return self.geometry.kernel[-2:] == (3, 3) and min(self.inputs, self.outputs) >= 16 * self.geometry.groups
 

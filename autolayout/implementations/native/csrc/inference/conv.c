@@ -4,7 +4,7 @@
 // tap's offset, and zeros outside the image. That covers padding and dilation. A transposed convolution is one call for
 // each phase of its stride, which writes every n-th pixel through `out_step`.
 // Contract: `block` <= MOST_PIXELS, `chunk_taps` <= MOST_CHUNK_TAPS, and `chunk_depth` == `depth` unless `chunk_taps`
-// is 1.
+// is 1. With `skips_padding`, `chunk_taps` is 1 and the weights are not `narrow`.
 #include "conv.h"
 
 #include "../common/product.h"
@@ -77,55 +77,83 @@ static void multiply_share(const Conv *c, Product *p, VectorRange share, i64 pos
   }
 }
 
+// Add the chunk of the sum that starts `done` steps into a tap, to the output channels from `first_unit` to `end_unit`.
+static void multiply_chunk(const Conv *c, Product *p, i64 first_unit, i64 end_unit, i64 tap, i64 done,
+                           i64 next_position, i64 next_block) {
+  i64 vectors = divide_up(c->outputs, LANES), units = units_in(vectors), position = tap * c->depth + done;
+  if (c->narrow) {
+    p->offset = done;
+    p->weights = c->weights + position * c->outputs;
+    p->bias = c->bias;
+    multiply_narrow(p);
+    return;
+  }
+  for (i64 unit = first_unit; unit < end_unit;) {
+    i64 group = unit / units, stop = smaller(end_unit, (group + 1) * units);
+    VectorRange share = {group, unit_start(unit - group * units, vectors), unit_start(stop - group * units, vectors)};
+    i64 next =
+        (group * vectors + share.begin) * c->taps * c->depth + next_position * panel_width(vectors - share.begin);
+    p->offset = group * c->depth + done;
+    multiply_share(c, p, share, position, c->weights + next * LANES, next_block);
+    unit = stop;
+  }
+}
+
+// Keep only the positions at which a tap reads the image. Returns how many there are.
+static i64 without_padding(const Conv *c, i64 count, const float **rows, float *const *out, float **kept) {
+  i64 found = 0;
+  for (i64 i = 0; i < count; i++) {
+    rows[found] = rows[i], kept[found] = out[i];
+    found += rows[i] != c->zeros;
+  }
+  return found;
+}
+
 static void convolve_block(const void *context, i64 task, i64 worker) {
   (void)worker;
   const Call *call = ((const Job *)context)->call;
   const Conv *c = ((const Job *)context)->arguments;
   i64 positions = call->images * pixels_in(c->out), blocks = divide_up(positions, c->block);
   i64 first = task % blocks * c->block, count = smaller(c->block, positions - first), part = task / blocks;
-  i64 vectors = divide_up(c->outputs, LANES), units = units_in(vectors);
+  i64 units = units_in(divide_up(c->outputs, LANES)), next_block = count * call->out.pixel_stride;
   i64 first_unit = c->groups * units * part / c->parts, end_unit = c->groups * units * (part + 1) / c->parts;
 
   Span spans[MOST_PIXELS];
-  float *out[MOST_PIXELS], *residual[MOST_PIXELS];
+  float *out[MOST_PIXELS], *residual[MOST_PIXELS], *inside[MOST_PIXELS];
   const float *rows[MOST_CHUNK_TAPS * MOST_PIXELS];
   i64 span_count = spans_of(c, first, count, spans);
   point_at_result(c, call->out, spans, span_count, out);
   if (call->second.data) point_at_result(c, call->second, spans, span_count, residual);
+  const float *const *added = call->second.data ? (const float *const *)residual : NULL;
 
-  Product p = {.rows = rows, .count = count, .tap_stride = count, .out = out, .lanes = smaller(c->outputs, LANES)};
+  // Where no tap need reach every position, a chunk without taps comes first for the bias, and another comes last.
+  const Product whole = {
+      .rows = rows, .count = count, .tap_stride = count, .out = out, .lanes = smaller(c->outputs, LANES)};
+  const i64 start = c->first_tap * c->depth;
+  Product p = whole;
+  if (c->skips_padding) {
+    multiply_chunk(c, &p, first_unit, end_unit, c->first_tap, 0, start, 0);
+    p.resume = 1, p.out = inside;
+  }
   i64 tap = c->first_tap;
   do {  // at least once, because a phase of a transposed convolution may have a bias and no tap
     p.taps = smaller(c->chunk_taps, c->end_tap - tap);
     for (i64 t = 0; t < p.taps; t++)
       point_at_input(c, call->in, c->offsets[tap + t], spans, span_count, rows + t * count);
-    for (i64 done = 0; done < c->depth; done += p.depth, p.resume = 1) {
+    if (c->skips_padding) p.count = without_padding(c, count, rows, out, inside);
+    for (i64 done = 0; p.count && done < c->depth; done += p.depth, p.resume = 1) {
       p.depth = smaller(c->chunk_depth, c->depth - done);
       int is_last = tap + p.taps == c->end_tap && done + p.depth == c->depth;
-      p.residual = is_last && call->second.data ? (const float *const *)residual : NULL;
-      p.activation = is_last ? &c->activation : NULL;
-      i64 position = tap * c->depth + done;
-      if (c->narrow) {
-        p.offset = done;
-        p.weights = c->weights + position * c->outputs;
-        p.bias = c->bias;
-        multiply_narrow(&p);
-        continue;
-      }
-      for (i64 unit = first_unit; unit < end_unit;) {
-        i64 group = unit / units, stop = smaller(end_unit, (group + 1) * units);
-        VectorRange share = {group, unit_start(unit - group * units, vectors),
-                             unit_start(stop - group * units, vectors)};
-        i64 next_position = is_last ? c->first_tap * c->depth : position + p.taps * p.depth;
-        i64 next =
-            (group * vectors + share.begin) * c->taps * c->depth + next_position * panel_width(vectors - share.begin);
-        p.offset = group * c->depth + done;
-        multiply_share(c, &p, share, position, c->weights + next * LANES, count * call->out.pixel_stride);
-        unit = stop;
-      }
+      if (is_last && !c->skips_padding) p.residual = added, p.activation = &c->activation;
+      i64 next_position = is_last ? start : tap * c->depth + done + p.taps * p.depth;
+      multiply_chunk(c, &p, first_unit, end_unit, tap, done, next_position, next_block);
     }
     tap += p.taps;
   } while (tap < c->end_tap);
+  if (c->skips_padding) {
+    p = whole, p.resume = 1, p.residual = added, p.activation = &c->activation;
+    multiply_chunk(c, &p, first_unit, end_unit, c->first_tap, 0, start, next_block);
+  }
 
   if (needs_second_pass(&c->activation) || (c->narrow && c->activation.kind != IDENTITY)) {
     i64 begin = first_unit / units * c->outputs + first_unit % units * PANEL * LANES;

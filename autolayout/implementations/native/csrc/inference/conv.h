@@ -13,6 +13,7 @@ typedef struct {
   const float *weights, *bias;
   const float *zeros;           // groups * depth of them
   i64 narrow;                   // the weights are packed for narrow.c
+  i64 skips_padding;            // each tap is multiplied only at the positions where it lies inside the image
   i64 block, parts;             // a task takes `block` positions, and one of `parts` shares of the output channels
   i64 chunk_taps, chunk_depth;  // how much of the sum is done at a time, so that its operands stay in the cache
   Activation activation;

@@ -6,9 +6,9 @@
 
 #define ROW_AHEAD 128  // bytes that are fetched early in each row of the weight
 
-// All but the weight may be NULL. Without `variance` there is no norm.
+// All but the weight may be NULL. Without `variance` there is no norm. `scale` multiplies the channels after that.
 typedef struct {
-  const float *weight, *bias, *mean, *variance, *gain, *offset;
+  const float *weight, *bias, *mean, *variance, *gain, *offset, *scale;
   double eps;
 } LiveWeights;
 
@@ -16,13 +16,17 @@ typedef struct {
 INLINE vec fold_norm(const LiveWeights *live, i64 channel, i64 count, vec *shift) {
   vec scale = splat(1.0f);
   *shift = live->bias ? load_first(live->bias + channel, count) : splat(0.0f);
-  if (!live->variance) return scale;
-  vec variance = load_first(live->variance + channel, count) + (float)live->eps;
-  if (live->gain) scale = load_first(live->gain + channel, count);
-  scale /= square_root(choose(lane_numbers() < (int32_t)count, variance, splat(1.0f)));  // spare lanes stay finite
-  *shift = (*shift - load_first(live->mean + channel, count)) * scale;
-  if (live->offset) *shift += load_first(live->offset + channel, count);
-  return scale;
+  if (live->variance) {
+    vec variance = load_first(live->variance + channel, count) + (float)live->eps;
+    if (live->gain) scale = load_first(live->gain + channel, count);
+    scale /= square_root(choose(lane_numbers() < (int32_t)count, variance, splat(1.0f)));  // spare lanes stay finite
+    *shift = (*shift - load_first(live->mean + channel, count)) * scale;
+    if (live->offset) *shift += load_first(live->offset + channel, count);
+  }
+  if (!live->scale) return scale;
+  vec last = load_first(live->scale + channel, count);
+  *shift *= last;
+  return scale * last;
 }
 
 // Transpose `depth` * `taps` floats from each of `lanes` rows into one vector of a panel, in the order [tap][input].

@@ -2,7 +2,7 @@
 //
 // A tile of (side + 2)^2 inputs is transformed into as many planes. Each plane is one matrix product with transformed
 // weights, and the planes are transformed back. A 3-D kernel's depth joins the input channels in that product.
-// out = activation(convolution(in) + bias + second).
+// With dilation, a tile's pixels lie that far apart. out = activation(convolution(in) + bias + second).
 //
 // A tile's rounding errors are in proportion to its largest numbers, and reach all its outputs. So an output that is
 // far smaller than the rest of its tile is "swamped", and is computed again directly. That one rule keeps exact zeros,
@@ -30,7 +30,7 @@
 
 typedef struct {
   i64 side;  // of a tile's outputs
-  Extent in, out, padding;
+  Extent in, out, padding, dilation;
   i64 kernel_depth, groups, inputs, outputs;  // the channels are those of one group
   const float *weights;                       // transformed
   const float *packed;                        // the same weights as conv.c takes them
@@ -84,15 +84,21 @@ typedef struct {
   i64 image, z, y, x;
 } Position;
 
+// The tiles along one axis. With dilation, `gap` of them interleave, and the next so many start after those.
+INLINE i64 tiles_along(i64 length, i64 side, i64 gap) {
+  return length / (side * gap) * gap + smaller(length % (side * gap), gap);
+}
+INLINE i64 tile_start(i64 index, i64 side, i64 gap) { return index / gap * side * gap + index % gap; }
+
 // Transform one tile of one depth slice, for all input channels, into `planes`, which lie `stride` floats apart.
 INLINE void read_tile(const int side, const Winograd *w, View in, Position tile, i64 z, float *planes, i64 stride) {
   const int span = side + 2;
   const float *pixels[6][6];
   UNROLL for (int i = 0; i < span; i++) {
-    i64 y = tile.y + i - w->padding.height;
+    i64 y = tile.y + i * w->dilation.height - w->padding.height;
     int inside = z >= 0 && z < w->in.depth && y >= 0 && y < w->in.height;
     UNROLL for (int j = 0; j < span; j++) {
-      i64 x = tile.x + j - w->padding.width, pixel = (z * w->in.height + y) * w->in.width + x;
+      i64 x = tile.x + j * w->dilation.width - w->padding.width, pixel = (z * w->in.height + y) * w->in.width + x;
       pixels[i][j] = inside && x >= 0 && x < w->in.width ? pixel_at(in, tile.image, pixel) : w->zeros;
     }
   }
@@ -165,10 +171,13 @@ static __attribute__((noinline)) unsigned swamped_pixels(const Winograd *w, cons
 INLINE unsigned write_tile(const int side, const Call *call, const Winograd *w, Position tile, const float *planes,
                            i64 stride, i64 begin, i64 end) {
   const int kind = (int)w->activation.kind;
-  i64 height = smaller(side, w->out.height - tile.y), width = smaller(side, w->out.width - tile.x);
-  i64 pixel = (tile.z * w->out.height + tile.y) * w->out.width + tile.x, pixel_stride = call->out.pixel_stride;
-  i64 row = w->out.width * pixel_stride, residual_stride = call->second.pixel_stride,
-      residual_row = w->out.width * residual_stride;
+  i64 height = side, width = side;
+  while (tile.y + (height - 1) * w->dilation.height >= w->out.height) height--;
+  while (tile.x + (width - 1) * w->dilation.width >= w->out.width) width--;
+  i64 pixel = (tile.z * w->out.height + tile.y) * w->out.width + tile.x, row_pixels = w->dilation.height * w->out.width;
+  i64 pixel_stride = w->dilation.width * call->out.pixel_stride, row = row_pixels * call->out.pixel_stride;
+  i64 residual_stride = w->dilation.width * call->second.pixel_stride;
+  i64 residual_row = row_pixels * call->second.pixel_stride;
   float *out = pixel_at(call->out, tile.image, pixel);
   const float *residual = call->second.data ? pixel_at(call->second, tile.image, pixel) : NULL;
   unsigned swamped = 0;
@@ -216,8 +225,9 @@ static void convolve_directly(const Call *call, const Winograd *w, const Positio
   Product p = {.rows = rows, .count = count, .taps = 1, .depth = w->inputs, .out = out, .lanes = LANES};
   for (i64 tap = 0; tap < taps; tap++, p.resume = 1) {
     for (i64 i = 0; i < count; i++) {
-      i64 z = pixels[i].z + tap / 9 - w->padding.depth, y = pixels[i].y + tap / 3 % 3 - w->padding.height;
-      i64 x = pixels[i].x + tap % 3 - w->padding.width;
+      i64 z = pixels[i].z + tap / 9 * w->dilation.depth - w->padding.depth;
+      i64 y = pixels[i].y + tap / 3 % 3 * w->dilation.height - w->padding.height;
+      i64 x = pixels[i].x + tap % 3 * w->dilation.width - w->padding.width;
       int inside = z >= 0 && z < w->in.depth && y >= 0 && y < w->in.height && x >= 0 && x < w->in.width;
       rows[i] = inside ? pixel_at(call->in, pixels[i].image, (z * w->in.height + y) * w->in.width + x) : w->zeros;
     }
@@ -251,7 +261,8 @@ static int counts(const Winograd *w) {
 
 INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, i64 task, i64 worker) {
   const i64 planes = (side + 2) * (side + 2);
-  i64 across = divide_up(w->out.width, side), down = divide_up(w->out.height, side);
+  const Extent gap = w->dilation;
+  i64 across = tiles_along(w->out.width, side, gap.width), down = tiles_along(w->out.height, side, gap.height);
   i64 total = call->images * w->out.depth * down * across, blocks = divide_up(total, w->block);
   i64 first = task % blocks * w->block, count = smaller(w->block, total - first), part = task / blocks;
   i64 vectors = divide_up(w->outputs, LANES), units = units_in(vectors), depth = w->kernel_depth * w->inputs;
@@ -265,11 +276,12 @@ INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, 
   float *out[MOST_TILES];
   for (i64 t = 0; t < count; t++) {
     i64 row = (first + t) / across, slice = row / down;
-    tiles[t] = (Position){slice / w->out.depth, slice % w->out.depth, row % down * side, (first + t) % across * side};
+    tiles[t] = (Position){slice / w->out.depth, slice % w->out.depth, tile_start(row % down, side, gap.height),
+                          tile_start((first + t) % across, side, gap.width)};
     rows[t] = in_planes + t * depth;
     out[t] = out_planes + t * width;
     for (i64 k = 0; k < w->kernel_depth; k++) {
-      i64 z = tiles[t].z + k - w->padding.depth;
+      i64 z = tiles[t].z + k * gap.depth - w->padding.depth;
       read_tile(side, w, call->in, tiles[t], z, in_planes + t * depth + k * w->inputs, in_stride);
     }
   }
@@ -296,7 +308,8 @@ INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, 
       Position tile = tiles[t];
       unsigned set = always | write_tile(side, call, w, tile, out[t], out_stride, begin, end);
       for (; set; set &= set - 1) {
-        Position pixel = {tile.image, tile.z, tile.y + __builtin_ctz(set) / 4, tile.x + __builtin_ctz(set) % 4};
+        int bit = __builtin_ctz(set);
+        Position pixel = {tile.image, tile.z, tile.y + bit / 4 * gap.height, tile.x + bit % 4 * gap.width};
         if (pixel.y < w->out.height && pixel.x < w->out.width) swamped[found++] = pixel;
       }
       if (found && (found + side * side > MOST_SWAMPED || t == count - 1)) {
@@ -308,7 +321,8 @@ INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, 
 }
 
 INLINE i64 tasks_for_a_group(const Call *call, const Winograd *w) {
-  i64 tiles = call->images * w->out.depth * divide_up(w->out.height, w->side) * divide_up(w->out.width, w->side);
+  i64 tiles = call->images * w->out.depth * tiles_along(w->out.height, w->side, w->dilation.height) *
+              tiles_along(w->out.width, w->side, w->dilation.width);
   return divide_up(tiles, w->block) * w->parts;
 }
 
