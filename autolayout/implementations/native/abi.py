@@ -96,7 +96,7 @@ WinogradWeights = _struct(
 )
 Depthwise = _struct(
     "Depthwise", "Extent in_ out kernel stride padding dilation", "i64 channels members", "pointer weights bias zeros",
-    "i64 tile", "Activation activation",
+    "i64 phases tile", "Activation activation",
 )
 Bottleneck = _struct("Bottleneck", "i64 stripes band expanded_rows", "Conv expand project", "Depthwise depthwise")
 Instruction = _struct("Instruction", "i64 operation a b c", "Activation activation")

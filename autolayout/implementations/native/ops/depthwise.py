@@ -15,17 +15,23 @@ from autolayout.implementations.native.planner.elementwise import elementwise
 from autolayout.implementations.native.planner.values import PlannedTensor, divide_up, in_3d, new_tensor, round_up
 from autolayout.implementations.patterns.geometry import Geometry
 
+_FEWEST_IN_A_PHASE = 4  # outputs. Fewer would leave most of a tile empty
+
 
 def _arguments(geometry: Geometry, members: int, out: PlannedTensor, x: PlannedTensor) -> abi.Struct:
     """Return the arguments of csrc/inference/depthwise.c, without the weights and the activation."""
-    tile = min(abi.DEPTHWISE_TILES, key=lambda outputs: divide_up(out.shape[-1], outputs) * (outputs + 1))
+    gap = geometry.dilation[-1]
+    phases = gap if geometry.stride[-1] == 1 and out.shape[-1] >= _FEWEST_IN_A_PHASE * gap else 1
+    width = divide_up(out.shape[-1], phases)
+    tile = min(abi.DEPTHWISE_TILES, key=lambda outputs: divide_up(width, outputs) * (outputs + 1))
     padding = geometry.padding
     if geometry.transposed:  # its taps were packed in reverse
         axes = zip(geometry.kernel, geometry.dilation, padding, strict=True)
         padding = tuple((taps - 1) * gap - pad for taps, gap, pad in axes)
     return abi.Depthwise(
         in_=in_3d(x.extent), out=in_3d(out.extent), kernel=in_3d(geometry.kernel), stride=in_3d(geometry.stride),
-        padding=in_3d(padding, 0), dilation=in_3d(geometry.dilation), channels=out.shape[1], members=members, tile=tile,
+        padding=in_3d(padding, 0), dilation=in_3d(geometry.dilation), channels=out.shape[1], members=members,
+        phases=phases, tile=tile,
     )  # fmt: skip
 
 

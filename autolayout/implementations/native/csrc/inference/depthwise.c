@@ -3,7 +3,9 @@
 // A tile is several neighbouring outputs of one row, for one vector of channels. Each input is loaded once for a row of
 // the kernel, and added to every output that it belongs to. In a group of several channels, each of them in turn is
 // first copied to all of the group's lanes.
-// Contract: a group has `members` channels, in both the input and the result, and that divides LANES. Only a depthwise
+// A dilated row may be computed in `phases`, each of every so-manyth output, which makes it an ordinary one.
+// Contract: `phases` is 1, or the dilation of a row with no stride and at least that many outputs.
+// A group has `members` channels, in both the input and the result, and that divides LANES. Only a depthwise
 // convolution may have fewer than LANES channels. There are at most MOST_DEPTHWISE_TAPS taps, and the weights are
 // stored as [vector][tap][member][lane].
 #include "depthwise.h"
@@ -123,15 +125,8 @@ static i64 parts_of(const Call *call, const Depthwise *d) {
   return parts;
 }
 
-static void convolve(const void *context, i64 task, i64 worker) {
-  (void)worker;
-  const Call *call = ((const Job *)context)->call;
-  Depthwise own = *(const Depthwise *)((const Job *)context)->arguments, *d = &own;
-  i64 rows = d->out.depth * d->out.height, parts = parts_of(call, d), part = task % parts;
-  i64 image = task / parts / rows, row = task / parts % rows, vectors = d->channels / LANES;
-  i64 channel = vectors * part / parts * LANES;
-  d->channels = (part + 1 < parts ? vectors * (part + 1) / parts * LANES : d->channels) - channel;
-  d->weights += channel * pixels_in(d->kernel) * d->members, d->bias += channel;
+// Compute one row of outputs. `in` is the image, and `out` the row.
+static void convolve_any_row(const Depthwise *d, i64 row, View in, i64 row_stride, View out) {
   i64 taps = d->kernel.width, stride = d->stride.width;
   int form = d->channels < LANES ? FEW_CHANNELS : d->members == 1 ? CHANNELS : d->members < LANES ? GROUPS : ONE_GROUP;
   if (taps > 7 || stride > 2 || d->dilation.width > 1 || !by_shape[form][taps][stride][d->tile]) taps = stride = 1;
@@ -142,18 +137,42 @@ static void convolve(const void *context, i64 task, i64 worker) {
     i64 z = row / d->out.height * d->stride.depth - d->padding.depth + kz * d->dilation.depth;
     i64 y = row % d->out.height * d->stride.height - d->padding.height;
     for (i64 ky = 0; ky < d->kernel.height; ky++, y += d->dilation.height) {
-      if (z < 0 || z >= d->in.depth || y < 0 || y >= d->in.height) continue;
-      const float *from = pixel_at(call->in, image, (z * d->in.height + y) * d->in.width) + channel;
+      if (z < 0 || z >= d->in.depth || y < 0 || y >= d->in.height || !d->in.width) continue;
+      const float *from = in.data + (z * d->in.height + y) * row_stride;
       for (i64 kx = 0; kx < d->kernel.width; kx += taps) {
         i64 tap = (kz * d->kernel.height + ky) * d->kernel.width + kx;
         pieces[count++] = (Piece){from, kx * d->dilation.width - d->padding.width, tap * d->members * LANES};
       }
     }
   }
-  float *out = pixel_at(call->out, image, row * d->out.width) + channel;
-  by_shape[form][taps][stride][d->tile](d, pieces, count, call->in.pixel_stride, out, call->out.pixel_stride);
-  if (needs_second_pass(&d->activation))
-    activate_pixels(&d->activation, out, d->out.width, call->out.pixel_stride, d->channels);
+  by_shape[form][taps][stride][d->tile](d, pieces, count, in.pixel_stride, out.data, out.pixel_stride);
+}
+
+static void convolve(const void *context, i64 task, i64 worker) {
+  (void)worker;
+  const Call *call = ((const Job *)context)->call;
+  const Depthwise *whole = ((const Job *)context)->arguments;
+  Depthwise d = *whole;
+  i64 rows = d.out.depth * d.out.height, parts = parts_of(call, whole), part = task % parts;
+  i64 image = task / parts / rows, row = task / parts % rows, vectors = d.channels / LANES;
+  i64 channel = vectors * part / parts * LANES;
+  d.channels = (part + 1 < parts ? vectors * (part + 1) / parts * LANES : d.channels) - channel;
+  d.weights += channel * pixels_in(d.kernel) * d.members, d.bias += channel;
+  float *in = pixel_at(call->in, image, 0) + channel, *out = pixel_at(call->out, image, row * d.out.width) + channel;
+  const i64 phases = d.phases, in_stride = call->in.pixel_stride, out_stride = call->out.pixel_stride;
+  for (i64 phase = 0; phase < phases; phase++) {
+    i64 first = 0;  // of the inputs that this phase reads
+    if (phases > 1) {
+      first = ((phase - whole->padding.width) % phases + phases) % phases;
+      d.in.width = divide_up(larger(whole->in.width - first, 0), phases);
+      d.out.width = divide_up(whole->out.width - phase, phases);
+      d.padding.width = (whole->padding.width + first - phase) / phases, d.dilation.width = 1;
+    }
+    View from = {in + (d.in.width ? first * in_stride : 0), 0, phases * in_stride};
+    View to = {out + phase * out_stride, 0, phases * out_stride};
+    convolve_any_row(&d, row, from, whole->in.width * in_stride, to);
+  }
+  if (needs_second_pass(&d.activation)) activate_pixels(&d.activation, out, whole->out.width, out_stride, d.channels);
 }
 
 EXPORT void al_depthwise(const Call *call, const Depthwise *d) {
