@@ -6,7 +6,7 @@ A model's run pushes them out. A check would then wait for each in turn, which t
 from __future__ import annotations
 
 import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 Kernel = Callable[[array.array], None]  # takes addresses, which need not be valid
 
@@ -23,7 +23,11 @@ def use_kernel(find: Callable[[], Kernel | None]) -> None:
 
 def prefetcher(objects: Sequence[object]) -> Callable[[], None]:
     """Return a function that starts fetching some Python objects."""
-    addresses = [id(value) + offset for value in objects for offset in (-32, 0, 48)]
+    return address_prefetcher(id(value) + offset for value in objects for offset in (-32, 0, 48))
+
+
+def address_prefetcher(addresses: Iterable[int]) -> Callable[[], None]:
+    """Return a function that starts fetching the memory at some addresses."""
     lines = array.array("Q", sorted({address // _LINE * _LINE for address in addresses}))
     kernel = _find_kernel() if len(lines) >= _FEWEST else None
     return (lambda: None) if kernel is None else lambda: kernel(lines)

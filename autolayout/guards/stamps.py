@@ -17,6 +17,7 @@ import torch
 
 from autolayout import private
 from autolayout.core.arguments import PLAIN_TENSORS
+from autolayout.core.prefetch import address_prefetcher
 
 Reader = Callable[[], object]
 
@@ -39,7 +40,10 @@ def _word_reader(addresses: Iterable[int], kept: object) -> Callable[[], bytes]:
     # in a closure, where nothing will print or copy it.
     span = np.ctypeslib.as_array((ctypes.c_uint64 * (int(positions[-1]) + 1)).from_address(start))
 
+    fetch = address_prefetcher(ordered.tolist())
+
     def read(kept: object = kept) -> bytes:  # the default keeps the objects alive
+        fetch()
         return span.take(positions).tobytes()
 
     return read
