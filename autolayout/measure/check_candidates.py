@@ -36,6 +36,8 @@ from autolayout.weights.cache import WeightCache
 logger = logging.getLogger(__name__)
 OUT_OF_MEMORY = "it ran out of memory"
 _EXCERPT = 1 << 18  # elements
+_MOST_FLIPPED = 1e-4  # the share of a result's signs that rounding may change
+_FLIP_ERROR = 8.0  # times the root of that share, is how far they may move a gradient
 
 
 class Rejected(Exception):
@@ -93,6 +95,7 @@ class CandidateCheck:
         self._writes = any(info(node).writes or info(node).opaque for node in layer.nodes)
         self._weights = self._trainable() if workload.training else []
         self._want: Any = None  # excerpts of the original's output and gradients
+        self._signs: list[torch.Tensor] = []  # in training, where the original's outputs are positive
         self._original_s = 0.0
 
     def _trainable(self) -> list[torch.Tensor]:
@@ -116,8 +119,10 @@ class CandidateCheck:
                 self.operands = self._operands_in(value_range)
                 task = self._task(AS_WRITTEN, function)
                 start = clock.now()
-                self._want = map_values(self._seeded(task), _excerpt)
+                output, gradients = self._seeded(task)
                 self._original_s = clock.now() - start
+                self._want = map_values((output, gradients), _excerpt)
+                self._signs = [tensor > 0 for tensor in _floating(output)] if gradients else []
                 if all(bool(tensor.isfinite().all()) for tensor in _floating(self._want)):
                     break
         except Exception as error:
@@ -218,22 +223,32 @@ class CandidateCheck:
         outputs = [tensor for tensor in _floating(self._want[0]) if tensor.numel()]
         if is_replacement and outputs and not any(bool(tensor.isfinite().any()) for tensor in outputs):
             raise Rejected("it cannot be checked, because the original gives nothing finite on stand-in inputs")
-        self._compare(*map_values(got, _excerpt))
+        self._compare(*got)
         return self._built(choice, function, got[0], cache)
 
     def _compare(self, output: Any, gradients: tuple) -> None:
         wanted_output, wanted_gradients = self._want
         dtypes = {tensor.dtype for tensor in tensors_in((wanted_output, self.operands.inputs(ORIGINAL)))}
         limit = devices.of(self.workload.device).tolerance(dtypes)
-        if not (error := distance(output, wanted_output)) <= limit:
+        if not (error := distance(map_values(output, _excerpt), wanted_output)) <= limit:
             raise Rejected(f"its result differs from the original's (relative error {error:.2g})")
         if len(gradients) != len(wanted_gradients):
             raise Rejected("it gives no gradients")
         if [g is None for g in gradients] != [g is None for g in wanted_gradients]:
             raise Rejected("it gives gradients to other tensors than the original does")
-        for error in errors_by_tensor(gradients, wanted_gradients):
-            if not error <= gradient_limit(limit):
+        for error in errors_by_tensor(map_values(gradients, _excerpt), wanted_gradients):
+            if not (error <= gradient_limit(limit) or error <= self._error_from_flips(output)):
                 raise Rejected(f"its gradients differ from the original's (relative error {error:.2g})")
+
+    def _error_from_flips(self, output: Any) -> float:
+        """Return the gradient error that is explained by results which rounding has put on the other side of zero.
+
+        A ReLU passes a gradient at such a place in only one of the two runs.
+        """
+        pairs = zip(_floating(output), self._signs, strict=True)
+        flipped = sum(int(((tensor > 0) != signs).sum()) for tensor, signs in pairs)
+        total = max(sum(signs.numel() for signs in self._signs), 1)
+        return _FLIP_ERROR * (flipped / total) ** 0.5 if flipped <= 1 + _MOST_FLIPPED * total else 0.0
 
     def _built(self, choice: Choice, function: Callable[..., Any], output: Any, cache: WeightCache) -> BuiltCandidate:
         """Add the conversion that the emitted graph would put after this candidate, so that it is timed too."""

@@ -1,8 +1,10 @@
+import math
+
 import pytest
 import torch
 from torch import nn
 
-from tests.support import Between, assert_fast, assert_same, conv, image, layers_of, optimized_pair
+from tests.support import Between, assert_fast, assert_same, conv, forced, image, layers_of, optimized_pair
 
 
 class Scale(nn.Module):
@@ -53,3 +55,21 @@ def test_a_layer_that_is_wrong_only_on_real_data_is_found_and_pinned(register):
     assert "failed verification" in refusal(fast, "wrong")
     assert_same(fast, twin, image() * 300)
     assert_fast(fast)
+
+
+@pytest.mark.parametrize(("slope", "is_kept"), [(1.0, True), (1.3, False)])
+def test_a_relu_that_rounding_flips_does_not_cost_a_layer_its_kernel(register, slope, is_kept):
+    flips = []
+
+    def rounded(x):
+        """Let the two negative inputs that are nearest to zero through, as a kernel that rounds otherwise might."""
+        nearest = x.detach().masked_fill(x >= 0, -math.inf).flatten().topk(2).values[-1]
+        flips.append(float(nearest))
+        passed = x * (x >= nearest) if nearest > -1e-3 and x.std() > 1 else x.relu()
+        return passed * slope + (passed.abs() - passed * slope).detach()
+
+    register("rounded", nn.ReLU, lambda site: rounded)
+    fast = forced(Between(nn.ReLU()), image(size=48))
+    assert max(flips) > -1e-3
+    (layer,) = [layer for layer in layers_of(fast, "training") if layer["module"] == "middle"]
+    assert (layer["implementation"] == "rounded") == is_kept, layer["candidates"]
