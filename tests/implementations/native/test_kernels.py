@@ -234,6 +234,21 @@ def test_the_padding_of_a_widely_dilated_convolution_is_not_multiplied():
     assert name == "al_conv" and arguments.skips_padding
 
 
+def test_a_depthwise_residual_is_not_lost_where_bands_would_run(monkeypatch):
+    monkeypatch.setattr(bands, "_LEAST_EXPANDED", 0)
+    x, residual = torch.randn(1, 8, 9, 9), torch.randn(1, 24, 9, 9)
+    first, second = torch.randn(24, 8, 1, 1), torch.randn(24, 1, 3, 3)
+    expand = ConvolutionWeights(first, None, Geometry((1, 1), (1, 1), (0, 0), (1, 1), (0, 0)))
+    filters = ConvolutionWeights(second, None, Geometry((3, 3), (1, 1), (1, 1), (1, 1), (0, 0), 24))
+
+    def plan(builder, x, residual):
+        x, residual = map(builder.operand, (x, residual))
+        return convolution.convolve(builder, filters, convolution.convolve(builder, expand, x), residual)
+
+    want = torch.conv2d(torch.conv2d(x, first), second, padding=1, groups=24) + residual
+    assert_like(natively(plan, x, residual), want)
+
+
 def test_winograd_with_dilation():
     seen = set()
 

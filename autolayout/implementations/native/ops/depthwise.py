@@ -11,8 +11,7 @@ from autolayout.implementations.native.ops import moves
 from autolayout.implementations.native.ops.weights import ConvolutionWeights
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.calls import DEPTHWISE, KernelCall
-from autolayout.implementations.native.planner.elementwise import elementwise
-from autolayout.implementations.native.planner.values import PlannedTensor, divide_up, in_3d, new_tensor, round_up
+from autolayout.implementations.native.planner.values import PlannedTensor, divide_up, in_3d, round_up
 from autolayout.implementations.patterns.geometry import Geometry
 
 _FEWEST_IN_A_PHASE = 4  # outputs. Fewer would leave most of a tile empty
@@ -44,25 +43,23 @@ def convolve_depthwise(
     residual: PlannedTensor | None,
     activation: abi.Struct,
 ) -> None:
-    """Add the calls for ``out = activation(convolution(x) + residual)``. Without ``packed``, the weights are live."""
-    if residual is not None:
-        filtered = new_tensor(out.shape[0], out.shape[1], out.extent)
-        convolve_depthwise(builder, geometry, packed, filtered, x, None, abi.NO_ACTIVATION)
-        builder.calls.append(elementwise(out.buffer, filtered.buffer, None, residual.buffer, activation))
-        return
+    """Add the call for ``out = activation(convolution(x) + residual)``. Without ``packed``, the weights are live."""
     channels, members = out.shape[1], x.shape[1] // geometry.groups
     if channels > x.shape[1]:
         x = moves.repeat_channels(builder, x, channels // x.shape[1])
     arguments = _arguments(geometry, members, out, x)
     arguments.activation = activation
+    buffers = out.buffer, x.buffer, None if residual is None else residual.buffer
+    could_add = residual is None and not activation.kind
     if packed is None:
         whole = round_up(channels, library.lanes())
         builder.scratch = max(builder.scratch, whole * (members * math.prod(geometry.kernel) + 1))
         arguments.zeros = builder.table(np.zeros(whole // 2))  # each is two floats
-        buffers = out.buffer, x.buffer, None, builder.live_record()
-        builder.calls.append(KernelCall(buffers, ("al_live_depthwise", arguments)))
+        builder.calls.append(
+            KernelCall((*buffers, builder.live_record()), ("al_live_depthwise", arguments), could_add=could_add)
+        )
         return
     assert packed.depthwise is not None
     arguments.weights, arguments.bias, arguments.zeros = packed.depthwise.data_ptr(), packed.bias, packed.zeros
     form = DEPTHWISE if geometry.rank == 2 else ""
-    builder.calls.append(KernelCall((out.buffer, x.buffer), ("al_depthwise", arguments), form=form))
+    builder.calls.append(KernelCall(buffers, ("al_depthwise", arguments), could_add=could_add, form=form))

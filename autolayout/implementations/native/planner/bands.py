@@ -59,7 +59,8 @@ def fuse(
     remaining: list = list(calls)[::-1]
     while remaining:
         call = remaining.pop()
-        if remaining and feeds(call, POINTWISE, remaining[-1], DEPTHWISE) and call.buffers[2] is None:
+        is_pair = remaining and feeds(call, POINTWISE, remaining[-1], DEPTHWISE)
+        if is_pair and call.buffers[2] is None and remaining[-1].buffers[2] is None:
             floats = call.buffers[0].pixels * call.buffers[0].channels
             if floats >= _LEAST_EXPANDED * sharing * library.cache_floats(2):
                 middle = remaining.pop()

@@ -1,4 +1,4 @@
-// A depthwise convolution, or one whose groups fit in a vector: out = activation(convolution(in) + bias).
+// A depthwise convolution, or one whose groups fit in a vector: out = activation(convolution(in) + bias + second).
 //
 // A tile is several neighbouring outputs of one row, for one vector of channels. Each input is loaded once for a row of
 // the kernel, and added to every output that it belongs to. In a group of several channels, each of them in turn is
@@ -56,7 +56,7 @@ INLINE void add_piece(const int form, const int K, const int S, const int T, con
 // Compute one row of outputs, in tiles of T. S is the stride between the inputs that the table of a piece points at:
 // a kernel with no specialised form has pieces of one tap, whose table has just the inputs that they need.
 INLINE void convolve_row(const int form, const int K, const int S, const int T, const Depthwise *d, const Piece *pieces,
-                         i64 count, i64 in_stride, float *out, i64 out_stride) {
+                         i64 count, i64 in_stride, float *out, i64 out_stride, const View *residual) {
   const int span = (T - 1) * S + K, kind = (int)d->activation.kind;
   const i64 spacing = K == 1 ? d->stride.width : 1, channels = d->channels;
   const i64 lanes = form == FEW_CHANNELS ? channels : LANES;
@@ -85,6 +85,12 @@ INLINE void convolve_row(const int form, const int K, const int S, const int T, 
       for (i64 p = 0; p < count; p++) {
         add_piece(form, K, S, T, table + p * span, c, lanes, members, weights + pieces[p].weights, sums);
       }
+      if (residual->data) {
+        const float *from = residual->data + first * residual->pixel_stride + c;
+        UNROLL for (int t = 0; t < T; t++) {
+          if (t < stored) sums[t] += load_first(from + t * residual->pixel_stride, lanes);
+        }
+      }
       if (kind == RELU) {
         UNROLL for (int t = 0; t < T; t++) sums[t] = activate(RELU, sums[t], sums[t], sums[t]);
       } else if (kind == CLAMP) {
@@ -101,12 +107,12 @@ INLINE void convolve_row(const int form, const int K, const int S, const int T, 
   }
 }
 
-typedef void Row(const Depthwise *, const Piece *, i64, i64, float *, i64);
+typedef void Row(const Depthwise *, const Piece *, i64, i64, float *, i64, const View *);
 
 #define DEFINE(form, K, S, T)                                                                                 \
   static void row_##form##_##K##_##S##_##T(const Depthwise *d, const Piece *pieces, i64 count, i64 in_stride, \
-                                           float *out, i64 out_stride) {                                      \
-    convolve_row(form, K, S, T, d, pieces, count, in_stride, out, out_stride);                                \
+                                           float *out, i64 out_stride, const View *residual) {                \
+    convolve_row(form, K, S, T, d, pieces, count, in_stride, out, out_stride, residual);                      \
   }
 #define ENTRY(form, K, S, T) [form][K][S][T] = row_##form##_##K##_##S##_##T,
 #define DEPTHWISE_TILES (1 << 5 | 1 << 7 | 1 << 8 | 1 << 10)  // a bit for each of the next line's
@@ -125,8 +131,8 @@ static i64 parts_of(const Call *call, const Depthwise *d) {
   return parts;
 }
 
-// Compute one row of outputs. `in` is the image, and `out` the row.
-static void convolve_any_row(const Depthwise *d, i64 row, View in, i64 row_stride, View out) {
+// Compute one row of outputs. `in` is the image, and `out` and `residual` are the row.
+static void convolve_any_row(const Depthwise *d, i64 row, View in, i64 row_stride, View out, View residual) {
   i64 taps = d->kernel.width, stride = d->stride.width;
   int form = d->channels < LANES ? FEW_CHANNELS : d->members == 1 ? CHANNELS : d->members < LANES ? GROUPS : ONE_GROUP;
   if (taps > 7 || stride > 2 || d->dilation.width > 1 || !by_shape[form][taps][stride][d->tile]) taps = stride = 1;
@@ -145,7 +151,7 @@ static void convolve_any_row(const Depthwise *d, i64 row, View in, i64 row_strid
       }
     }
   }
-  by_shape[form][taps][stride][d->tile](d, pieces, count, in.pixel_stride, out.data, out.pixel_stride);
+  by_shape[form][taps][stride][d->tile](d, pieces, count, in.pixel_stride, out.data, out.pixel_stride, &residual);
 }
 
 static void convolve(const void *context, i64 task, i64 worker) {
@@ -170,7 +176,9 @@ static void convolve(const void *context, i64 task, i64 worker) {
     }
     View from = {in + (d.in.width ? first * in_stride : 0), 0, phases * in_stride};
     View to = {out + phase * out_stride, 0, phases * out_stride};
-    convolve_any_row(&d, row, from, whole->in.width * in_stride, to);
+    View residual = {NULL, 0, phases * call->second.pixel_stride};
+    if (call->second.data) residual.data = pixel_at(call->second, image, row * whole->out.width + phase) + channel;
+    convolve_any_row(&d, row, from, whole->in.width * in_stride, to, residual);
   }
   if (needs_second_pass(&d.activation)) activate_pixels(&d.activation, out, whole->out.width, out_stride, d.channels);
 }
