@@ -151,7 +151,8 @@ class Partition:
         """
         found = {}
         for index, node in enumerate(whole.nodes):
-            if index == 0 or whole.modules or kind(node) not in CONVOLUTIONS:
+            is_fed = index > 0 and whole.nodes[index - 1] in node.all_input_nodes
+            if not is_fed or whole.modules or kind(node) not in CONVOLUTIONS:
                 continue
             for entry in implementations:
                 match = None if self.misfit(entry) else entry.match(graph, node, types)

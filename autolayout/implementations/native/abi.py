@@ -113,6 +113,7 @@ Attention = _struct(
     "Attention", "i64 count blocks is_causal masked_is_zero", "double scale", "Matrices out queries keys values",
     "i64 adjustment_count", "pointer adjustments",
 )
+Finite = _struct("Finite", "i64 pixels channels")
 Gather = _struct("Gather", "Extent out", "i64 channels channel_step", "pointer offsets", "double fill")
 GroupNorm = _struct("GroupNorm", "i64 pixels channels chunk groups", "double eps", "pointer gain offset")
 Interleave = _struct("Interleave", "i64 pixels channels")

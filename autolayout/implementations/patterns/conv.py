@@ -50,7 +50,7 @@ def _other_operand(node: fx.Node, value: fx.Node) -> Any:
     return node.args[0] if commutes else None
 
 
-def _step(graph: GraphView, node: fx.Node, value: fx.Node, image: TensorMeta) -> ChannelStep | None:
+def channel_step(graph: GraphView, node: fx.Node, value: fx.Node, image: TensorMeta) -> ChannelStep | None:
     """Return the per-channel operation that a node applies to ``value``, or None if it does something else."""
     if node.target is F.batch_norm:
         constants = (
@@ -68,7 +68,7 @@ def _step(graph: GraphView, node: fx.Node, value: fx.Node, image: TensorMeta) ->
     return (kind(node), (other,)) if per_channel and (meta or isinstance(other, (int, float))) else None
 
 
-def _extend(graph: GraphView, nodes: list[fx.Node], steps: list[ChannelStep], add: bool) -> Epilogue:
+def extend(graph: GraphView, nodes: list[fx.Node], steps: list[ChannelStep], add: bool) -> Epilogue:
     """Grow a match as far as it goes, by appending to ``nodes`` and ``steps``, and return its Epilogue.
 
     A residual is taken in only with ``add``.
@@ -80,7 +80,7 @@ def _extend(graph: GraphView, nodes: list[fx.Node], steps: list[ChannelStep], ad
         if (found := activation_at(graph, user, nodes[-1])) and found.activation in IN_PLACE:
             nodes.append(user)
             return replace(found, residual=residual)
-        if residual is None and (step := _step(graph, user, nodes[-1], image)) is not None:
+        if residual is None and (step := channel_step(graph, user, nodes[-1], image)) is not None:
             steps.append(step)
         elif add and residual is None and is_like(other, image) and not graph.is_fixed(other):
             residual = other
@@ -98,7 +98,7 @@ def _find_convolution(graph: GraphView, node: fx.Node) -> Match | None:
     if graph.is_fixed(x) or not (graph.is_constant(weight) and graph.is_constant(bias)):
         return None
     nodes, steps = [node], list[ChannelStep]()
-    epilogue = _extend(graph, nodes, steps, add=True)
+    epilogue = extend(graph, nodes, steps, add=True)
     return Match(tuple(nodes), nodes[-1], detail=FusedConv(x, weight, bias, geometry, tuple(steps), epilogue))
 
 
@@ -111,11 +111,11 @@ def norm_at(graph: GraphView, node: fx.Node) -> Match | None:
     if graph.training or node.target is not F.batch_norm:
         return None
     x, image = argument(node, 0, "input"), tensor_meta(node)
-    step = image and _step(graph, node, x, image)
+    step = image and channel_step(graph, node, x, image)
     if not image or not step or graph.is_fixed(x):
         return None
     nodes, steps = [node], [step]
-    epilogue = _extend(graph, nodes, steps, add=False)
+    epilogue = extend(graph, nodes, steps, add=False)
     geometry = pointwise(len(image.shape) - 2, image.shape[1])
     return Match(tuple(nodes), nodes[-1], detail=FusedConv(x, None, None, geometry, tuple(steps), epilogue))
 

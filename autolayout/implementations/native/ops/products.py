@@ -23,11 +23,13 @@ from autolayout.implementations.native.ops.live_convolution import (
 )
 from autolayout.implementations.native.ops.weights import ConvolutionWeights, suits_depthwise
 from autolayout.implementations.native.planner.builder import Builder
+from autolayout.implementations.native.planner.calls import KernelCall
 from autolayout.implementations.native.planner.strided import Computed, Strided, axes_of
-from autolayout.implementations.native.planner.values import PlannedTensor
+from autolayout.implementations.native.planner.values import Declined, PlannedTensor
 from autolayout.implementations.native.training import repacked
+from autolayout.implementations.patterns import branches
 from autolayout.implementations.patterns import conv as conv_patterns
-from autolayout.implementations.patterns.folding import fold, scale_and_shift
+from autolayout.implementations.patterns.folding import scale_and_shift
 from autolayout.implementations.patterns.fused import has_finite_norm, result_shape
 from autolayout.implementations.patterns.geometry import pointwise
 from autolayout.implementations.portable.upsampling import UPSAMPLED
@@ -49,7 +51,8 @@ def with_any_activation(graph: GraphView, match: Match | None) -> Match | None:
 
 def _find_convolution(graph: GraphView, node: fx.Node) -> Match | None:
     # upsampled_conv makes one layer of a resize and its convolution, so the same layer is offered here.
-    return with_any_activation(graph, conv_patterns.CONVOLUTION.find(graph, node) or UPSAMPLED.find(graph, node))
+    match = branches.find(graph, node) or conv_patterns.CONVOLUTION.find(graph, node) or UPSAMPLED.find(graph, node)
+    return with_any_activation(graph, match)
 
 
 def _check_convolution(site: Site) -> str | None:
@@ -95,11 +98,11 @@ def _repacking(site: Site) -> Callable[..., torch.Tensor]:
 
 def _build_convolution(site: Site) -> layer.NativeLayer:
     fused, activation, output = site.detail, abi.activation(site.detail.epilogue), layer.in_float32(site)
-    has_residual, head = fused.residual is not None, site.nodes[0]
+    has_residual, head, is_sum = fused.residual is not None, site.nodes[0], isinstance(fused, branches.BranchSum)
     resize = layer.operator_plan(moves.interpolate, head) if head is fused.input else None
 
     def derive(*values: Any) -> ConvolutionWeights | tuple:
-        weight, bias = fold(fused, output, iter(values))
+        weight, bias = branches.fold(fused, output, iter(values))
         # Folding, and skipping the padding, would move a NaN in the weights elsewhere. torch runs those.
         return (
             ConvolutionWeights(weight, bias, fused.geometry)
@@ -112,7 +115,14 @@ def _build_convolution(site: Site) -> layer.NativeLayer:
         x = inputs[0] if resize is None else resize(builder, None, *inputs[: len(head.all_input_nodes)])
         if isinstance(weights, LiveWeights):
             return convolve_live(builder, weights, builder.operand(x), residual, activation)
-        return convolve(builder, weights, builder.operand(x), residual, activation)
+        image = builder.operand(x)
+        if is_sum and builder.careful:
+            raise Declined("it is for finite numbers")
+        out = convolve(builder, weights, image, residual, activation)
+        if is_sum:
+            size = abi.Finite(image.buffer.pixels, image.buffer.channels)
+            builder.calls.append(KernelCall((out.buffer, image.buffer), ("al_check_finite", size)))
+        return out
 
     def scaled_live(*values: Any) -> LiveWeights | None:
         *others, scale = values
@@ -121,7 +131,7 @@ def _build_convolution(site: Site) -> layer.NativeLayer:
         return live_weights(fused.geometry, *others, scale=scale.view(-1))  # type: ignore[misc]
 
     steps, live = [name for name, _ in fused.steps], None
-    if steps in ([], ["batch_norm"], ["mul"], ["batch_norm", "mul"]):
+    if not is_sum and steps in ([], ["batch_norm"], ["mul"], ["batch_norm", "mul"]):
         live = scaled_live if "mul" in steps else functools.partial(live_weights, fused.geometry)
     channels, uses = output.shape[1], output.shape[0] * math.prod(output.shape[2:])
     prefers_live = is_faster_live(fused.geometry, site.input.shape[1], channels, uses)
