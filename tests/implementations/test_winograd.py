@@ -99,8 +99,34 @@ def test_native_convolution(shape, outputs, groups, side, weights):
         weight = WEIGHTS[weights](weight)
         packed = ConvolutionWeights(weight, None, geometry)
         got = natively(lambda builder, x, packed=packed: convolution.convolve(builder, packed, builder.operand(x)), x)
-        assert side in packed._winograd or (side == 2 and packed._winograd), name
+        assert (side, side) in packed._winograd or (side == 2 and packed._winograd), name
         assert_accurate(got, *reference(geometry, x, weight), 1e-4 if weights in ("dense", "causal") else 1e-3)
+
+
+@native
+@pytest.mark.parametrize("weights", ["dense", "pruned", "one filter for each channel"])
+@pytest.mark.parametrize(
+    ("kernel", "padding", "dilation", "groups", "transposed"),
+    [
+        ((1, 3), (0, 1), (1, 1), 1, False),
+        ((1, 11), (0, 5), (1, 3), 1, False),
+        ((5, 5), (2, 0), (1, 1), 2, False),
+        ((6, 1), (2, 0), (2, 1), 1, False),
+        ((2, 6), (0, 2), (1, 1), 1, True),
+        ((3, 1, 1), (1, 0, 0), (1, 1, 1), 1, True),
+        ((3, 3, 1), (1, 1, 0), (1, 2, 1), 1, False),
+    ],
+)
+def test_native_convolution_with_other_kernels(kernel, padding, dilation, groups, transposed, weights):
+    geometry = Geometry(kernel, (1,) * len(kernel), padding, dilation, (0,) * len(kernel), groups, transposed)
+    shape = (1, 66 * groups, *(8, 22, 44)[-len(kernel) :])
+    for seed, (name, make) in enumerate(IMAGES.items()):
+        torch.manual_seed(seed)
+        x, weight = make(torch.randn(shape)), WEIGHTS[weights](torch.randn(shape[1], 66, *kernel) / 16)
+        packed = ConvolutionWeights(weight, None, geometry)
+        got = natively(lambda builder, x, packed=packed: convolution.convolve(builder, packed, builder.operand(x)), x)
+        assert packed._winograd, name
+        assert_accurate(got, *reference(geometry, x, weight), 3e-4 if weights == "dense" else 1e-3)
 
 
 @native

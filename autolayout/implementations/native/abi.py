@@ -88,11 +88,11 @@ Conv = _struct(
 )
 LiveWeights = _struct("LiveWeights", "pointer weight bias mean variance gain offset scale", "double eps")
 Winograd = _struct(
-    "Winograd", "i64 side", "Extent in_ out padding dilation", "i64 kernel_depth groups inputs outputs",
+    "Winograd", "i64 tall side", "Extent in_ out kernel padding dilation", "i64 groups inputs outputs",
     "pointer weights packed bias zeros", "i64 block parts chunk", "Activation activation",
 )
 WinogradWeights = _struct(
-    "WinogradWeights", "pointer transformed packed", "i64 side kernel_depth groups inputs outputs"
+    "WinogradWeights", "pointer transformed packed", "i64 tall side", "Extent kernel", "i64 groups inputs outputs"
 )
 Depthwise = _struct(
     "Depthwise", "Extent in_ out kernel stride padding dilation", "i64 channels members", "pointer weights bias zeros",

@@ -275,6 +275,34 @@ def test_winograd_with_dilation():
     assert len(seen - {(1, 1)}) > 3
 
 
+def test_winograd_with_other_kernels():
+    ranks = set()
+
+    @examples(80)
+    @given(
+        st.lists(
+            st.tuples(st.sampled_from([1, 1, 2, 3, 5, 6, 11]), st.integers(0, 2), st.integers(1, 2)),
+            min_size=1,
+            max_size=3,
+        ).filter(lambda axes: math.prod(taps for taps, _, _ in axes) <= 36),
+        st.tuples(st.integers(1, 2), st.integers(48, 90), st.integers(48, 90), st.integers(1, 2), st.integers(3, 9)),
+        st.booleans(),
+        epilogues,
+        runs,
+    )
+    def check(axes, sizes, transposed, epilogue, run):
+        (kernel, pads, gaps), (batch, inputs, outputs, groups, spare) = zip(*axes, strict=True), sizes
+        pads = tuple(min(pad, taps) for pad, taps in zip(pads, kernel, strict=True))
+        geometry = Geometry(kernel, (1,) * len(axes), pads, gaps, (0,) * len(axes), groups, transposed)
+        extent = [(taps - 1) * gap + 2 + spare * (4 - len(axes)) for taps, _, gap in axes]
+        weights = check_convolution(geometry, (batch, inputs * groups, *extent), outputs * groups, epilogue, True, run)
+        if (1, 4) in weights._winograd:
+            ranks.add(len(axes))
+
+    check()
+    assert ranks == {1, 2, 3}
+
+
 def test_winograd():
     seen, rest = set(), (Epilogue(None, "relu", ()), ("dense", None, 0))
 
@@ -298,7 +326,7 @@ def test_winograd():
         geometry = Geometry((*depth, 3, 3), ones, pads, ones, (0,) * rank, groups, transposed)
         shape = (shape[0], shape[1] * groups, *[2] * len(depth), *shape[2:])
         weights = check_convolution(geometry, shape, outputs * groups, epilogue, has_residual, run)
-        seen.update((side, groups > 1) for side in weights._winograd)
+        seen.update((tile.side, groups > 1) for tile in weights._winograd)
 
     check()
     assert seen == {(2, False), (4, False), (2, True), (4, True)}

@@ -51,6 +51,7 @@ CASES = {  # a layer, and the channels and side of its input
     "strided": (lambda: conv(128, 128, stride=2), 128, 56),
     "strided on a small image": (lambda: conv(256, 512, stride=2), 256, 14),
     "winograd": (lambda: conv(64, 64), 64, 56),
+    "winograd along rows": (lambda: conv(64, 64, 5), 64, 56),
     "winograd on a small image": (lambda: conv(256, 256), 256, 14),
     "depthwise": (lambda: depthwise(144), 144, 56),
     "depthwise on a small image": (lambda: depthwise(960), 960, 7),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from autolayout.implementations.native import abi, library
+from autolayout.implementations.native.ops import tiles
 from autolayout.implementations.native.ops.depthwise import convolve_depthwise
 from autolayout.implementations.native.ops.weights import ConvolutionWeights, Phase
 from autolayout.implementations.native.planner.builder import Builder
@@ -35,6 +36,7 @@ _EVEN = 0.93  # work is shared evenly enough if the threads are busy for this sh
 _TILE_MEMORY = 0.5  # of the second-level cache, for a block of transformed Winograd tiles
 _FEWEST_TILES = 4  # or pixels, in a block
 _TRANSFORM_CYCLES = 3.0  # for one vector of one Winograd plane
+_PIECE_CYCLES = 40  # to find the pixels that one piece of the kernel reads for a tile, or that the tile writes
 _MEMORY_CYCLES = 1.0  # to fetch one weight from main memory
 # Leaving out the padding makes sums shorter. It pays with taps of so many steps, and at most this share in the image.
 _DEPTH_TO_SKIP, _SHARE_TO_SKIP = 64, 0.85
@@ -89,28 +91,25 @@ def _cycles(products: float, other: float, weights: float) -> float:
     return max(arithmetic, fetching) + 0.25 * min(arithmetic, fetching)
 
 
-def _tiles(length: int, side: int, gap: int) -> int:
-    """Return how many Winograd tiles cover one axis. With dilation, ``gap`` of them interleave."""
-    return length // (side * gap) * gap + min(length % (side * gap), gap)
-
-
 @functools.lru_cache(maxsize=4096)
 def _winograd_pieces(
+    choices: tuple[tiles.Tile, ...],
     extent: tuple[int, ...],
+    kernel: tuple[int, ...],
     dilation: tuple[int, ...],
-    depth: int,
     taps: float,
     groups: int,
     inputs: int,
     outputs: int,
     work: WorkSize,
-) -> tuple[int, ...] | None:
-    """Return the side, block, parts and chunk of winograd.c and its scratch size, or None if it would not gain.
+) -> tuple[tiles.Tile, int, int, int, int] | None:
+    """Return the tile, block, parts and chunk of winograd.c and its scratch size, or None if it would not gain.
 
     Args:
+        choices: The tiles that suit the kernel.
         extent: Of the result.
-        dilation: Of the kernel.
-        depth: Of the kernel too.
+        kernel: As it is tiled.
+        dilation: Of that kernel.
         taps: How many the direct kernel would compute for an average pixel.
         groups: Their number.
         inputs: The channels of one group.
@@ -118,28 +117,28 @@ def _winograd_pieces(
         work: The images and threads of one call.
     """
     lanes, panel = library.lanes(), library.panel_channels()
-    vectors, steps = divide_up(outputs, lanes), depth * inputs
+    vectors = divide_up(outputs, lanes)
     direct = _cycles(work.images * math.prod(extent) * taps * inputs * vectors, 0, taps * inputs * outputs)
     options = []
-    for side in (4, 2):
-        tiles = work.images * extent[0] * _tiles(extent[1], side, dilation[1]) * _tiles(extent[2], side, dilation[2])
-        planes = (side + 2) ** 2
-        transforms = tiles * planes * (divide_up(steps, lanes) + vectors) * _TRANSFORM_CYCLES
-        options.append((_cycles(tiles * planes * steps * vectors, transforms, planes * steps * outputs), side, tiles))
-    cycles, side, tiles = min(options)
+    for tile in choices:
+        count, planes, steps = work.images * tile.count(extent, dilation), tile.planes, tile.pieces(kernel) * inputs
+        transforms = count * planes * (divide_up(steps, lanes) + vectors) * _TRANSFORM_CYCLES
+        transforms += count * (tile.pieces(kernel) + 1) * _PIECE_CYCLES
+        options.append((_cycles(count * planes * steps * vectors, transforms, planes * steps * outputs), tile, count))
+    cycles, tile, count = min(options)
     if cycles > _WINOGRAD_GAIN * direct:
         return None
-    planes, units = (side + 2) ** 2, max(1, vectors * lanes // panel)
+    planes, steps, units = tile.planes, tile.pieces(kernel) * inputs, max(1, vectors * lanes // panel)
     most = int(_TILE_MEMORY * library.cache_floats(2)) // (planes * (steps + min(outputs, 64)))
     most = max(most, 12, min(outputs // 4, 72) if outputs > 128 else 0)  # large weights need more tiles to repay them
     threads = work.threads // math.gcd(groups, work.threads)
     if units < threads:  # the channels alone cannot keep the threads busy
-        most = min(most, max(_FEWEST_TILES, divide_up(tiles * units, threads)))
-    block = _even_block(tiles, min(abi.MOST_TILES, most), 6 if tiles >= 24 * threads else 1, threads)
+        most = min(most, max(_FEWEST_TILES, divide_up(count * units, threads)))
+    block = _even_block(count, min(abi.MOST_TILES, most), 6 if count >= 24 * threads else 1, threads)
     chunk = max(1, 64 // panel)
     width = min(vectors * lanes, (chunk + 1) * panel - lanes)
     scratch = planes * (block * (steps + width) + 2 * abi.GAP) + 16
-    return side, block, parts_for(groups * divide_up(tiles, block), units, work.threads), chunk, scratch
+    return tile, block, parts_for(groups * divide_up(count, block), units, work.threads), chunk, scratch
 
 
 def taps_inside(
@@ -199,37 +198,43 @@ def _add_phase(
     live = end_tap - first_tap
     may_skip = live > 1 and depth >= _DEPTH_TO_SKIP and not weights.narrow
     inside = _mean_taps_inside(phase.by_axis, size, extent, stride) if may_skip else live
-    skips_padding, dilation = inside < _SHARE_TO_SKIP * live, in_3d(geometry.dilation)
-    may_tile = winograd and weights.suits_winograd
-    common = {"in_": size, "out": extent, "groups": groups, "outputs": outputs, "activation": activation}
+    skips_padding = inside < _SHARE_TO_SKIP * live
+    choices = tiles.tiles_for(geometry, weights.inputs, weights.outputs) if winograd else ()
+    common = {"groups": groups, "outputs": outputs, "activation": activation}
     common |= {"bias": weights.bias, "zeros": weights.zeros}
 
+    def in_tiles(work: WorkSize) -> abi.Struct | None:
+        kernel, flat = tiles.kernel_of(geometry), functools.partial(tiles.flattened, geometry, size)
+        dilation, computed = flat(in_3d(geometry.dilation)), inside if skips_padding else live
+        tiling = _winograd_pieces(choices, flat(extent), kernel, dilation, computed, groups, depth, outputs, work)
+        if tiling is None:
+            return None
+        tile, block, parts, chunk, scratch = tiling
+        builder.scratch = max(builder.scratch, scratch)
+        padding = flat(tuple([-offsets[0] for offsets in phase.by_axis]), 0)
+        return abi.Winograd(
+            tall=tile.tall, side=tile.side, in_=flat(size), out=flat(extent), kernel=kernel, padding=padding,
+            dilation=dilation, inputs=depth, block=block, parts=parts, chunk=chunk,
+            weights=weights.winograd(tile).data_ptr(), packed=phase.packed.data_ptr(), **common,
+        )  # fmt: skip
+
     def arguments(work: WorkSize) -> tuple[str, abi.Struct]:
-        kernel_depth, tiling = len(phase.by_axis[0]), None
-        if may_tile:
-            computed = inside if skips_padding else live
-            tiling = _winograd_pieces(extent, dilation, kernel_depth, computed, groups, depth, outputs, work)
-        if tiling is not None:
-            side, block, parts, chunk, scratch = tiling
-            builder.scratch = max(builder.scratch, scratch)
-            padding = tuple([-offsets[0] for offsets in phase.by_axis])
-            return "al_winograd", abi.Winograd(
-                side=side, padding=padding, dilation=dilation, kernel_depth=kernel_depth, inputs=depth, block=block,
-                parts=parts, chunk=chunk, weights=weights.winograd(side).data_ptr(), packed=phase.packed.data_ptr(),
-                **common,
-            )  # fmt: skip
+        if choices and (tiled := in_tiles(work)) is not None:
+            return "al_winograd", tiled
         block, parts, chunk_taps, chunk_depth = _direct_pieces(work.images * pixels, live, depth, outputs, groups, work)
         return "al_conv", abi.Conv(
-            stride=stride, out_step=out_step, out_origin=origin, offsets=phase.offsets.buffer_info()[0], taps=taps,
-            first_tap=first_tap, end_tap=end_tap, depth=depth, weights=phase.packed.data_ptr(), narrow=weights.narrow,
-            skips_padding=skips_padding, block=block, parts=parts, chunk_taps=1 if skips_padding else chunk_taps,
-            chunk_depth=chunk_depth, **common,
+            in_=size, out=extent, stride=stride, out_step=out_step, out_origin=origin,
+            offsets=phase.offsets.buffer_info()[0], taps=taps, first_tap=first_tap, end_tap=end_tap, depth=depth,
+            weights=phase.packed.data_ptr(), narrow=weights.narrow, skips_padding=skips_padding, block=block,
+            parts=parts, chunk_taps=1 if skips_padding else chunk_taps, chunk_depth=chunk_depth, **common,
         )  # fmt: skip
 
     # Threads wait for each other after a shared call, so it has to save them much reading.
     weight_count, reuse = taps * depth * weights.outputs, pixels
-    if may_tile:
-        weight_count, reuse = 4 * weight_count, pixels // 16
+    if choices:
+        tile = choices[0]
+        weight_count = tile.planes * tile.pieces(tiles.kernel_of(geometry)) * depth * weights.outputs
+        reuse = pixels // math.prod(tile)
     rereads = reuse < _ENOUGH_USES and weight_count > _CACHED_WEIGHTS * library.cache_floats(2)
     underfills = pixels < 6 and (builder.batch or 0) >= 16  # as when each row of a matrix counts as an image
     could_add = buffers[2] is None and not activation.kind

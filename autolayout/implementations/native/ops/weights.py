@@ -11,6 +11,7 @@ import torch
 
 from autolayout.core import prefetch
 from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native.ops import tiles
 from autolayout.implementations.native.planner.values import in_3d, round_up
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.weights.memory import HashKernel
@@ -153,7 +154,7 @@ class ConvolutionWeights(Weights):
         self.zeros = self.bias + 4 * (self.outputs + lanes)
         self.depthwise = self._pack_depthwise(weight) if suits_depthwise(geometry, self.inputs, self.outputs) else None
         self.phases = self._pack_phases(weight) if self.depthwise is None else []
-        self._winograd: dict[int, torch.Tensor] = {}
+        self._winograd: dict[tiles.Tile, torch.Tensor] = {}
 
     def _pack_depthwise(self, weight: torch.Tensor) -> torch.Tensor:
         lanes, filters = library.lanes(), weight.flatten(2)
@@ -209,28 +210,26 @@ class ConvolutionWeights(Weights):
         library.call("al_pack", pack)
         return packed
 
-    @property
-    def suits_winograd(self) -> bool:
-        """Whether it is of stride 1 and 3x3 in its last two axes, and its groups have channels to fill vectors."""
-        if set(self.geometry.stride) != {1}:
-            return False
-        return self.geometry.kernel[-2:] == (3, 3) and min(self.inputs, self.outputs) >= 16 * self.geometry.groups
-
-    def _transform_arguments(self, side: int, address: int) -> abi.Struct:
+    def _transform_arguments(self, tile: tiles.Tile, address: int) -> abi.Struct:
         """Return the arguments of ``al_winograd_weights``, for writing the transformed weights to an address."""
-        groups, depth = self.geometry.groups, in_3d(self.geometry.kernel)[0]
+        groups = self.geometry.groups
         return abi.WinogradWeights(
-            transformed=address, packed=self.phases[0].packed.data_ptr(), side=side, kernel_depth=depth, groups=groups,
-            inputs=self.inputs // groups, outputs=self.outputs // groups,
+            transformed=address, packed=self.phases[0].packed.data_ptr(), tall=tile.tall, side=tile.side,
+            kernel=tiles.kernel_of(self.geometry), groups=groups, inputs=self.inputs // groups,
+            outputs=self.outputs // groups,
         )  # fmt: skip
 
-    def winograd(self, side: int) -> torch.Tensor:
-        """Return the weights for Winograd tiles of this side. They are made when a size first calls for them."""
-        if side not in self._winograd:
-            transformed = tensors.empty(len(self.phases[0].packed) // 9 * (side + 2) ** 2)
-            library.call("al_winograd_weights", self._transform_arguments(side, transformed.data_ptr()))
-            self._winograd.setdefault(side, transformed)  # another thread's executable may already point at its own
-        return self._winograd[side]
+    def _transformed_floats(self, tile: tiles.Tile) -> int:
+        tap = self.inputs * round_up(self.outputs // self.geometry.groups, library.lanes())
+        return tile.planes * tile.pieces(tiles.kernel_of(self.geometry)) * tap
+
+    def winograd(self, tile: tiles.Tile) -> torch.Tensor:
+        """Return the weights for a Winograd tile. They are made when a size first calls for them."""
+        if tile not in self._winograd:
+            transformed = tensors.empty(self._transformed_floats(tile))
+            library.call("al_winograd_weights", self._transform_arguments(tile, transformed.data_ptr()))
+            self._winograd.setdefault(tile, transformed)  # another thread's executable may already point at its own
+        return self._winograd[tile]
 
     @property
     def nbytes(self) -> int:

@@ -19,6 +19,7 @@ from autolayout.core.layout import span_of
 from autolayout.implementations.native import abi, library
 from autolayout.implementations.native.ops import weights
 from autolayout.implementations.native.ops.convolution import convolve
+from autolayout.implementations.native.ops.tiles import Tile
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
 from autolayout.implementations.native.planner.strided import as_value
@@ -53,7 +54,7 @@ class _ScratchWeights(weights.ConvolutionWeights):
         self.base, self.floats = base, 0
         self._packs: list[tuple[abi.Struct, array.array]] = []
         self._gathers: list[tuple[int, torch.Tensor]] = []
-        self._transforms: dict[int, tuple[_Slice, abi.Struct]] = {}
+        self._transforms: dict[Tile, tuple[_Slice, abi.Struct]] = {}
         super().__init__(like, None, geometry)
         self._records = (abi.Pack * len(self._packs))(*[pack for pack, _ in self._packs])
         self._phases = abi.Phases(count=len(self._records), packs=ctypes.addressof(self._records))
@@ -86,12 +87,11 @@ class _ScratchWeights(weights.ConvolutionWeights):
             self._packs.append((pack, table))
         return place
 
-    def winograd(self, side: int) -> Any:
-        if side not in self._transforms:
-            packed: Any = self.phases[0].packed
-            place = self._take(packed.floats // 9 * (side + 2) ** 2)
-            self._transforms[side] = place, self._transform_arguments(side, place.address)
-        return self._transforms[side][0]
+    def winograd(self, tile: Tile) -> Any:
+        if tile not in self._transforms:
+            place = self._take(self._transformed_floats(tile))
+            self._transforms[tile] = place, self._transform_arguments(tile, place.address)
+        return self._transforms[tile][0]
 
     def fill(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         """Pack a weight that has the strides which were planned for."""

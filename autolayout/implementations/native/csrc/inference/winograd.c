@@ -1,7 +1,8 @@
-// A 3x3 convolution of stride 1 by Winograd's algorithm, on tiles of 4x4 or 2x2 outputs.
+// A convolution of stride 1 by Winograd's algorithm, on tiles of 4x4, 2x2 or 1x4 outputs.
 //
-// A tile of (side + 2)^2 inputs is transformed into as many planes. Each plane is one matrix product with transformed
-// weights, and the planes are transformed back. A 3-D kernel's depth joins the input channels in that product.
+// The kernel is cut into pieces: of 3x3 taps for the square tiles, and of 1x3 for the others, with zeros after its last
+// tap. The inputs that a piece reads for a tile are transformed into as many planes. Each plane is one matrix product
+// with transformed weights, over all pieces and input channels, and the planes are transformed back.
 // With dilation, a tile's pixels lie that far apart. out = activation(convolution(in) + bias + second).
 //
 // A tile's rounding errors are in proportion to its largest numbers, and reach all its outputs. So an output that is
@@ -9,7 +10,7 @@
 // and confines a NaN, an infinity or a huge no-data value to the outputs that read it. See swamped_pixels.
 //
 // Contract: a group has at least LANES input and output channels, `block` <= MOST_TILES, and the scratch memory is as
-// convolution.py computes it.
+// convolution.py computes it. Square tiles need a kernel that is 3x3 in its last two axes.
 #include <math.h>
 
 #include "../common/product.h"
@@ -29,17 +30,25 @@
 #define Q 1.5f
 
 typedef struct {
-  i64 side;  // of a tile's outputs
-  Extent in, out, padding, dilation;
-  i64 kernel_depth, groups, inputs, outputs;  // the channels are those of one group
-  const float *weights;                       // transformed
-  const float *packed;                        // the same weights as conv.c takes them
+  i64 tall, side;  // the height and the width of a tile's outputs
+  Extent in, out, kernel, padding, dilation;
+  i64 groups, inputs, outputs;  // the channels are those of one group
+  const float *weights;         // transformed
+  const float *packed;          // the same weights as conv.c takes them
   const float *bias;
   const float *zeros;  // as many as the larger channel count
   i64 block, parts;    // a task takes `block` tiles, and one of `parts` shares of the output channels
   i64 chunk;           // units of output channels between two output transforms
   Activation activation;
 } Winograd;
+
+INLINE int span_of(const int side) { return side == 1 ? 1 : side + 2; }  // the inputs of a tile along one axis
+INLINE int planes_in(const int tall, const int side) { return span_of(tall) * span_of(side); }
+
+// How many pieces the kernel has along each axis.
+INLINE Extent pieces_of(i64 tall, Extent kernel) {
+  return (Extent){kernel.depth, tall == 1 ? kernel.height : 1, divide_up(kernel.width, 3)};
+}
 
 INLINE void transform_input(const int side, const vec d[6], vec r[6]) {
   if (side == 2) {
@@ -55,6 +64,10 @@ INLINE void transform_input(const int side, const vec d[6], vec r[6]) {
 }
 
 INLINE void transform_output(const int side, const vec m[6], vec y[4]) {
+  if (side == 1) {
+    y[0] = m[0];
+    return;
+  }
   if (side == 2) {
     y[0] = m[0] + m[1] + m[2], y[1] = m[1] - m[2] + m[3];
     return;
@@ -67,6 +80,10 @@ INLINE void transform_output(const int side, const vec m[6], vec y[4]) {
 }
 
 INLINE void transform_kernel(const int side, const vec g[3], vec u[6]) {
+  if (side == 1) {
+    u[0] = g[0];
+    return;
+  }
   u[side + 1] = g[2];
   if (side == 2) {
     u[0] = g[0], u[1] = (g[0] + g[2] + g[1]) * 0.5f, u[2] = (g[0] + g[2] - g[1]) * 0.5f;
@@ -90,48 +107,59 @@ INLINE i64 tiles_along(i64 length, i64 side, i64 gap) {
 }
 INLINE i64 tile_start(i64 index, i64 side, i64 gap) { return index / gap * side * gap + index % gap; }
 
-// Transform one tile of one depth slice, for all input channels, into `planes`, which lie `stride` floats apart.
-INLINE void read_tile(const int side, const Winograd *w, View in, Position tile, i64 z, float *planes, i64 stride) {
-  const int span = side + 2;
+// Return the input pixel that one tap reads for an output pixel. It may lie in the padding.
+INLINE Position read_by(const Winograd *w, Position pixel, Extent tap) {
+  return (Position){pixel.image, pixel.z + tap.depth * w->dilation.depth - w->padding.depth,
+                    pixel.y + tap.height * w->dilation.height - w->padding.height,
+                    pixel.x + tap.width * w->dilation.width - w->padding.width};
+}
+
+// Transform the inputs from `first` on, for all input channels, into `planes`, which lie `stride` floats apart.
+INLINE void read_tile(const int tall, const int side, const Winograd *w, View in, Position first, float *planes,
+                      i64 stride) {
+  const int down = span_of(tall), across = span_of(side);
   const float *pixels[6][6];
-  UNROLL for (int i = 0; i < span; i++) {
-    i64 y = tile.y + i * w->dilation.height - w->padding.height;
+  UNROLL for (int i = 0; i < down; i++) {
+    i64 z = first.z, y = first.y + i * w->dilation.height;
     int inside = z >= 0 && z < w->in.depth && y >= 0 && y < w->in.height;
-    UNROLL for (int j = 0; j < span; j++) {
-      i64 x = tile.x + j * w->dilation.width - w->padding.width, pixel = (z * w->in.height + y) * w->in.width + x;
-      pixels[i][j] = inside && x >= 0 && x < w->in.width ? pixel_at(in, tile.image, pixel) : w->zeros;
+    UNROLL for (int j = 0; j < across; j++) {
+      i64 x = first.x + j * w->dilation.width, pixel = (z * w->in.height + y) * w->in.width + x;
+      pixels[i][j] = inside && x >= 0 && x < w->in.width ? pixel_at(in, first.image, pixel) : w->zeros;
     }
   }
   for (i64 v = 0, channels = w->inputs; v * LANES < channels; v++) {
     i64 c = vector_start(v, channels);
     vec half[6][6], d[6], r[6];
-    for (int i = 0; i < span; i++) {
-      UNROLL for (int j = 0; j < span; j++) d[j] = load(pixels[i][j] + c);
+    for (int i = 0; i < down; i++) {
+      UNROLL for (int j = 0; j < across; j++) d[j] = load(pixels[i][j] + c);
       transform_input(side, d, r);
-      UNROLL for (int j = 0; j < span; j++) half[j][i] = r[j];
+      UNROLL for (int j = 0; j < across; j++) {
+        if (tall == 1) store(planes + j * stride + c, r[j]);
+        half[j][i] = r[j];
+      }
     }
-    for (int j = 0; j < span; j++) {
-      transform_input(side, half[j], r);
-      UNROLL for (int i = 0; i < span; i++) store(planes + (j * span + i) * stride + c, r[i]);
+    for (int j = 0; tall > 1 && j < across; j++) {
+      transform_input(tall, half[j], r);
+      UNROLL for (int i = 0; i < down; i++) store(planes + (j * down + i) * stride + c, r[i]);
     }
   }
 }
 
 // Transform one vector of a tile's planes along the first axis. Returns the size of a typical result for each channel,
 // which is NaN where a result may not be finite.
-INLINE vec transform_columns(const int side, const float *planes, i64 stride, vec half[4][6]) {
-  const int span = side + 2;
+INLINE vec transform_columns(const int tall, const int side, const float *planes, i64 stride, vec half[4][6]) {
+  const int down = span_of(tall);
   vec m[6], y[4], total = splat(0.0f);
-  for (int j = 0; j < span; j++) {
-    UNROLL for (int i = 0; i < span; i++) m[i] = in_register(load(planes + (j * span + i) * stride));
+  for (int j = 0; j < span_of(side); j++) {
+    UNROLL for (int i = 0; i < down; i++) m[i] = in_register(load(planes + (j * down + i) * stride));
     vec sum = absolute(m[0]);
-    UNROLL for (int i = 1; i < span; i++) sum += absolute(m[i]);
+    UNROLL for (int i = 1; i < down; i++) sum += absolute(m[i]);
     total += sum;
-    transform_output(side, m, y);
-    UNROLL for (int i = 0; i < side; i++) half[i][j] = y[i];
+    transform_output(tall, m, y);
+    UNROLL for (int i = 0; i < tall; i++) half[i][j] = y[i];
   }
   // The divisors are those of random data. No result is 16 times the total.
-  return total * (side == 2 ? 1.0f / 7 : 1.0f / 40) + total * 16.0f * 0.0f;
+  return total * (tall == 1 ? 1.0f / 6 : tall == 2 ? 1.0f / 7 : 1.0f / 40) + total * 16.0f * 0.0f;
 }
 
 INLINE mask is_below(vec size, vec limit) { return ~(size >= limit); }  // NaN counts as below
@@ -149,9 +177,12 @@ INLINE int any_or_most(mask any, mask most, vec typical) {
 static __attribute__((noinline)) unsigned swamped_pixels(const Winograd *w, const float *planes, i64 stride, i64 height,
                                                          i64 width) {
   vec half[4][6], y[4][4], small_count = splat(0.0f);
-  vec typical = w->side == 2 ? transform_columns(2, planes, stride, half) : transform_columns(4, planes, stride, half);
+  vec typical = w->tall == 1   ? transform_columns(1, 4, planes, stride, half)
+                : w->tall == 2 ? transform_columns(2, 2, planes, stride, half)
+                               : transform_columns(4, 4, planes, stride, half);
+  const i64 steps = pixels_in(pieces_of(w->tall, w->kernel)) * w->inputs;
   // Six standard deviations of the measured error, which grows with the length of the sums.
-  vec noise = typical * (1e-6f * (4 + 0.75f * sqrtf((float)(w->kernel_depth * w->inputs)))), small = typical * SMALL;
+  vec noise = typical * (1e-6f * (4 + 0.75f * sqrtf((float)steps))), small = typical * SMALL;
   for (i64 i = 0; i < height; i++) {
     w->side == 2 ? transform_output(2, half[i], y[i]) : transform_output(4, half[i], y[i]);
     for (i64 j = 0; j < width; j++) small_count += choose(absolute(y[i][j]) < small, splat(1.0f), splat(0.0f));
@@ -168,10 +199,10 @@ static __attribute__((noinline)) unsigned swamped_pixels(const Winograd *w, cons
 }
 
 // Transform one tile's planes back, for the output vectors from `begin` to `end`. Returns its swamped_pixels.
-INLINE unsigned write_tile(const int side, const Call *call, const Winograd *w, Position tile, const float *planes,
-                           i64 stride, i64 begin, i64 end) {
+INLINE unsigned write_tile(const int tall, const int side, const Call *call, const Winograd *w, Position tile,
+                           const float *planes, i64 stride, i64 begin, i64 end) {
   const int kind = (int)w->activation.kind;
-  i64 height = side, width = side;
+  i64 height = tall, width = side;
   while (tile.y + (height - 1) * w->dilation.height >= w->out.height) height--;
   while (tile.x + (width - 1) * w->dilation.width >= w->out.width) width--;
   i64 pixel = (tile.z * w->out.height + tile.y) * w->out.width + tile.x, row_pixels = w->dilation.height * w->out.width;
@@ -185,7 +216,7 @@ INLINE unsigned write_tile(const int side, const Call *call, const Winograd *w, 
   for (i64 v = begin; v < end; v++, planes += LANES) {
     i64 c = vector_start(v, w->outputs);
     vec half[4][6], y[4], bias = load(w->bias + c);
-    vec typical = transform_columns(side, planes, stride, half), least = typical;
+    vec typical = transform_columns(tall, side, planes, stride, half), least = typical;
     for (int i = 0; i < height; i++) {
       transform_output(side, half[i], y);
       UNROLL for (int j = 0; j < side; j++) {
@@ -221,13 +252,15 @@ static void convolve_directly(const Call *call, const Winograd *w, const Positio
     out[i] = pixel_at(call->out, pixels[i].image, pixel);
     if (call->second.data) residual[i] = pixel_at(call->second, pixels[i].image, pixel);
   }
-  i64 taps = 9 * w->kernel_depth, vectors = divide_up(w->outputs, LANES);
+  const Extent kernel = w->kernel;
+  i64 taps = pixels_in(kernel), vectors = divide_up(w->outputs, LANES);
   Product p = {.rows = rows, .count = count, .taps = 1, .depth = w->inputs, .out = out, .lanes = LANES};
   for (i64 tap = 0; tap < taps; tap++, p.resume = 1) {
+    const i64 row = tap / kernel.width;
+    const Extent place = {row / kernel.height, row % kernel.height, tap % kernel.width};
     for (i64 i = 0; i < count; i++) {
-      i64 z = pixels[i].z + tap / 9 * w->dilation.depth - w->padding.depth;
-      i64 y = pixels[i].y + tap / 3 % 3 * w->dilation.height - w->padding.height;
-      i64 x = pixels[i].x + tap % 3 * w->dilation.width - w->padding.width;
+      const Position read = read_by(w, pixels[i], place);
+      i64 z = read.z, y = read.y, x = read.x;
       int inside = z >= 0 && z < w->in.depth && y >= 0 && y < w->in.height && x >= 0 && x < w->in.width;
       rows[i] = inside ? pixel_at(call->in, pixels[i].image, (z * w->in.height + y) * w->in.width + x) : w->zeros;
     }
@@ -254,18 +287,18 @@ static void convolve_directly(const Call *call, const Winograd *w, const Positio
 // things, and its results may be compared for equality, so all of them are computed directly.
 static int counts(const Winograd *w) {
   i64 panel = panel_width(divide_up(w->outputs, LANES));
-  vec some = load(w->packed + 9 * w->kernel_depth / 2 * panel * w->inputs * LANES);
+  vec some = load(w->packed + pixels_in(w->kernel) / 2 * panel * w->inputs * LANES);
   vec fraction = some - ((some + 0x1.8p23f) - 0x1.8p23f);
   return sum_lanes(absolute(fraction)) == 0 && sum_lanes(absolute(some)) > 0;
 }
 
-INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, i64 task, i64 worker) {
-  const i64 planes = (side + 2) * (side + 2);
-  const Extent gap = w->dilation;
-  i64 across = tiles_along(w->out.width, side, gap.width), down = tiles_along(w->out.height, side, gap.height);
+INLINE void convolve_tiles(const int tall, const int side, const Call *call, const Winograd *w, i64 task, i64 worker) {
+  const i64 planes = planes_in(tall, side);
+  const Extent gap = w->dilation, pieces = pieces_of(tall, w->kernel);
+  i64 across = tiles_along(w->out.width, side, gap.width), down = tiles_along(w->out.height, tall, gap.height);
   i64 total = call->images * w->out.depth * down * across, blocks = divide_up(total, w->block);
   i64 first = task % blocks * w->block, count = smaller(w->block, total - first), part = task / blocks;
-  i64 vectors = divide_up(w->outputs, LANES), units = units_in(vectors), depth = w->kernel_depth * w->inputs;
+  i64 vectors = divide_up(w->outputs, LANES), units = units_in(vectors), depth = pixels_in(pieces) * w->inputs;
   i64 width = smaller(vectors, (w->chunk + 1) * PANEL - 1) * LANES;
   i64 in_stride = count * depth + GAP, out_stride = count * width + GAP;
   float *in_planes = call->scratch + worker * call->scratch_size;
@@ -276,17 +309,21 @@ INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, 
   float *out[MOST_TILES];
   for (i64 t = 0; t < count; t++) {
     i64 row = (first + t) / across, slice = row / down;
-    tiles[t] = (Position){slice / w->out.depth, slice % w->out.depth, tile_start(row % down, side, gap.height),
+    tiles[t] = (Position){slice / w->out.depth, slice % w->out.depth, tile_start(row % down, tall, gap.height),
                           tile_start((first + t) % across, side, gap.width)};
     rows[t] = in_planes + t * depth;
     out[t] = out_planes + t * width;
-    for (i64 k = 0; k < w->kernel_depth; k++) {
-      i64 z = tiles[t].z + k * gap.depth - w->padding.depth;
-      read_tile(side, w, call->in, tiles[t], z, in_planes + t * depth + k * w->inputs, in_stride);
+    float *piece = in_planes + t * depth;
+    for (Extent tap = {0}; tap.depth < pieces.depth; tap.depth++) {
+      for (tap.height = 0; tap.height < pieces.height; tap.height++) {
+        for (tap.width = 0; tap.width < 3 * pieces.width; tap.width += 3, piece += w->inputs) {
+          read_tile(tall, side, w, call->in, read_by(w, tiles[t], tap), piece, in_stride);
+        }
+      }
     }
   }
 
-  const unsigned always = counts(w) ? (side == 2 ? 0x33 : 0xffff) : 0;
+  const unsigned always = counts(w) ? (tall == 1 ? 0xf : tall == 2 ? 0x33 : 0xffff) : 0;
   Product p = {.rows = rows, .count = count, .taps = 1, .depth = depth, .out = out, .lanes = LANES};
   for (i64 unit = units * part / w->parts, stop = units * (part + 1) / w->parts; unit < stop; unit += w->chunk) {
     i64 begin = unit_start(unit, vectors), end = unit_start(smaller(unit + w->chunk, stop), vectors);
@@ -306,13 +343,13 @@ INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, 
     Position swamped[MOST_SWAMPED];
     for (i64 t = 0, found = 0; t < count; t++) {
       Position tile = tiles[t];
-      unsigned set = always | write_tile(side, call, w, tile, out[t], out_stride, begin, end);
+      unsigned set = always | write_tile(tall, side, call, w, tile, out[t], out_stride, begin, end);
       for (; set; set &= set - 1) {
         int bit = __builtin_ctz(set);
         Position pixel = {tile.image, tile.z, tile.y + bit / 4 * gap.height, tile.x + bit % 4 * gap.width};
         if (pixel.y < w->out.height && pixel.x < w->out.width) swamped[found++] = pixel;
       }
-      if (found && (found + side * side > MOST_SWAMPED || t == count - 1)) {
+      if (found && (found + tall * side > MOST_SWAMPED || t == count - 1)) {
         convolve_directly(call, w, swamped, found, begin, end);
         found = 0;
       }
@@ -321,7 +358,7 @@ INLINE void convolve_tiles(const int side, const Call *call, const Winograd *w, 
 }
 
 INLINE i64 tasks_for_a_group(const Call *call, const Winograd *w) {
-  i64 tiles = call->images * w->out.depth * tiles_along(w->out.height, w->side, w->dilation.height) *
+  i64 tiles = call->images * w->out.depth * tiles_along(w->out.height, w->tall, w->dilation.height) *
               tiles_along(w->out.width, w->side, w->dilation.width);
   return divide_up(tiles, w->block) * w->parts;
 }
@@ -330,18 +367,20 @@ static void convolve_block(const void *context, i64 task, i64 worker) {
   // Each group is a convolution of its own, on a slice of the channels.
   Call call = *((const Job *)context)->call;
   Winograd w = *(const Winograd *)((const Job *)context)->arguments;
-  i64 tasks = tasks_for_a_group(&call, &w), group = task / tasks, planes = (w.side + 2) * (w.side + 2);
+  i64 tasks = tasks_for_a_group(&call, &w), group = task / tasks;
   call.in.data += group * w.inputs;
   call.out.data += group * w.outputs;
   if (call.second.data) call.second.data += group * w.outputs;
   w.bias += group * w.outputs;
-  i64 plane_size = w.kernel_depth * w.inputs * divide_up(w.outputs, LANES) * LANES;
-  w.weights += group * planes * plane_size;
-  w.packed += group * 9 * plane_size;
-  if (w.side == 2) {
-    convolve_tiles(2, &call, &w, task % tasks, worker);
+  i64 tap_size = w.inputs * divide_up(w.outputs, LANES) * LANES;
+  w.weights += group * planes_in(w.tall, w.side) * pixels_in(pieces_of(w.tall, w.kernel)) * tap_size;
+  w.packed += group * pixels_in(w.kernel) * tap_size;
+  if (w.tall == 1) {
+    convolve_tiles(1, 4, &call, &w, task % tasks, worker);
+  } else if (w.tall == 2) {
+    convolve_tiles(2, 2, &call, &w, task % tasks, worker);
   } else {
-    convolve_tiles(4, &call, &w, task % tasks, worker);
+    convolve_tiles(4, 4, &call, &w, task % tasks, worker);
   }
 }
 
@@ -349,26 +388,34 @@ EXPORT void al_winograd(const Call *call, const Winograd *w) {
   run_tasks(call, w, call->threads, w->groups * tasks_for_a_group(call, w), convolve_block);
 }
 
-// Transform weights that pack.c has packed. A panel's [depth][3][3][input] becomes [plane][depth][input].
+// Transform weights that pack.c has packed. A panel's [tap][input] becomes [plane][piece][input].
 typedef struct {
   float *transformed;
   const float *packed;
-  i64 side, kernel_depth, groups, inputs, outputs;
+  i64 tall, side;
+  Extent kernel;
+  i64 groups, inputs, outputs;
 } WinogradWeights;
 
-INLINE void transform_panel(const int side, const WinogradWeights *w, const float *from, float *to, i64 width) {
-  i64 tap = w->inputs * width * LANES, plane = w->kernel_depth * tap;
-  for (i64 k = 0; k < w->kernel_depth; k++) {
+INLINE void transform_panel(const int tall, const int side, const WinogradWeights *w, const float *from, float *to,
+                            i64 width) {
+  const int rows = tall == 1 ? 1 : 3, down = span_of(tall);
+  const Extent pieces = pieces_of(tall, w->kernel);
+  const i64 tap = w->inputs * width * LANES, plane = pixels_in(pieces) * tap, row = w->kernel.width;
+  for (i64 k = 0; k < pixels_in(pieces); k++) {
+    const i64 column = k % pieces.width * 3, first = k / pieces.width * rows * row + column;
     for (i64 at = 0; at < tap; at += LANES) {
       vec half[6][3], g[3], u[6];
-      UNROLL for (int i = 0; i < 3; i++) {
-        UNROLL for (int j = 0; j < 3; j++) g[j] = load(from + (k * 9 + i * 3 + j) * tap + at);
+      UNROLL for (int i = 0; i < rows; i++) {
+        UNROLL for (int j = 0; j < 3; j++) {
+          g[j] = tall > 1 || column + j < row ? load(from + (first + i * 3 + j) * tap + at) : splat(0.0f);
+        }
         transform_kernel(side, g, u);
         UNROLL for (int j = 0; j < side + 2; j++) half[j][i] = u[j];
       }
       for (int j = 0; j < side + 2; j++) {
-        transform_kernel(side, half[j], u);
-        UNROLL for (int i = 0; i < side + 2; i++) store(to + (j * (side + 2) + i) * plane + k * tap + at, u[i]);
+        transform_kernel(tall, half[j], u);
+        UNROLL for (int i = 0; i < down; i++) store(to + (j * down + i) * plane + k * tap + at, u[i]);
       }
     }
   }
@@ -377,14 +424,17 @@ INLINE void transform_panel(const int side, const WinogradWeights *w, const floa
 static void transform_unit(const void *arguments, i64 task, i64 worker) {
   (void)worker;
   const WinogradWeights *w = arguments;
-  i64 vectors = divide_up(w->outputs, LANES), size = w->kernel_depth * w->inputs * LANES;
-  i64 group = task / units_in(vectors), unit = task % units_in(vectors);
+  i64 vectors = divide_up(w->outputs, LANES), group = task / units_in(vectors), unit = task % units_in(vectors);
   for (i64 v = unit_start(unit, vectors); v < unit_start(unit + 1, vectors); v += panel_width(vectors - v)) {
-    i64 at = (group * vectors + v) * size;
-    if (w->side == 2) {
-      transform_panel(2, w, w->packed + at * 9, w->transformed + at * 16, panel_width(vectors - v));
+    const i64 at = (group * vectors + v) * w->inputs * LANES, width = panel_width(vectors - v);
+    const float *from = w->packed + at * pixels_in(w->kernel);
+    float *to = w->transformed + at * planes_in(w->tall, w->side) * pixels_in(pieces_of(w->tall, w->kernel));
+    if (w->tall == 1) {
+      transform_panel(1, 4, w, from, to, width);
+    } else if (w->tall == 2) {
+      transform_panel(2, 2, w, from, to, width);
     } else {
-      transform_panel(4, w, w->packed + at * 9, w->transformed + at * 36, panel_width(vectors - v));
+      transform_panel(4, 4, w, from, to, width);
     }
   }
 }
