@@ -178,6 +178,14 @@ def test_exp_over_its_whole_range():
     torch.testing.assert_close(Run(lambda x: x.exp(), x).got, x.exp(), rtol=1e-6, atol=3e-45, equal_nan=True)
 
 
+@pytest.mark.parametrize("function", [torch.sin, torch.cos])
+def test_sin_and_cos_over_their_whole_range(function):
+    zeros, odd = torch.arange(-5400, 5400) * (math.pi / 2), torch.tensor([math.nan, math.inf, -math.inf, -0.0, 1e-40])
+    x = torch.cat([torch.linspace(-9000, 9000, 20001), zeros, torch.logspace(-30, 38, 500), odd])
+    got = Run(lambda x: function(x), x).got
+    torch.testing.assert_close(got, function(x.double()).float(), rtol=1e-6, atol=1e-13, equal_nan=True)
+
+
 @examples(60)
 @given(shapes, seeds, poisons)
 def test_masks_select(shape, seed, poison):

@@ -132,6 +132,7 @@ def interpolate(
     """Add a nearest or linear ``torch.nn.functional.interpolate`` to an executable, and return its result."""
     out = new_tensor(x.shape[0], x.shape[1], _resized_extent(x, size, scale_factor, recompute_scale_factor))
     axes = list(zip(x.extent, out.extent, strict=True))
+    out.buffer.resized = x, functools.partial(interpolate, size=out.extent, mode=mode, align_corners=align_corners)
     if mode not in _LINEAR:
         if scale_factor is not None and any(count % length for length, count in axes):
             raise Declined("how torch rounds depends on the scale as it was given")

@@ -126,6 +126,8 @@ PLANNERS: dict[str, general.Planner] = {
     "neg": lambda builder, input: apply(builder, abi.MULTIPLY_ADD, input, -1),
     "abs": lambda builder, input: apply(builder, abi.MAGNITUDE, input),
     "exp": lambda builder, input: apply(builder, abi.EXPONENTIAL, input),
+    "sin": lambda builder, input: apply(builder, abi.SINE, input),
+    "cos": lambda builder, input: apply(builder, abi.COSINE, input),
     "square": lambda builder, input: _power(builder, input, 2),
     "sqrt": lambda builder, input: _power(builder, input, 0.5),
     "rsqrt": lambda builder, input: _power(builder, input, -0.5),

@@ -14,6 +14,7 @@ from torch import fx
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.native import abi, layer, library, tensors
 from autolayout.implementations.native.ops import moves
+from autolayout.implementations.native.ops.before_resizing import SplittableWeights, convolve_parts, follows_a_resize
 from autolayout.implementations.native.ops.convolution import convolve
 from autolayout.implementations.native.ops.live_convolution import (
     LiveWeights,
@@ -100,15 +101,16 @@ def _build_convolution(site: Site) -> layer.NativeLayer:
     fused, activation, output = site.detail, abi.activation(site.detail.epilogue), layer.in_float32(site)
     has_residual, head, is_sum = fused.residual is not None, site.nodes[0], isinstance(fused, branches.BranchSum)
     resize = layer.operator_plan(moves.interpolate, head) if head is fused.input else None
+    channels, uses = output.shape[1], output.shape[0] * math.prod(output.shape[2:])
+    prefers_live = is_faster_live(fused.geometry, site.input.shape[1], channels, uses)
+    may_split = fused.geometry.is_pointwise and follows_a_resize(fused.input) and not (prefers_live or is_sum)
 
     def derive(*values: Any) -> ConvolutionWeights | tuple:
         weight, bias = branches.fold(fused, output, iter(values))
         # Folding, and skipping the padding, would move a NaN in the weights elsewhere. torch runs those.
-        return (
-            ConvolutionWeights(weight, bias, fused.geometry)
-            if has_finite_norm(weight) and has_finite_norm(bias)
-            else ()
-        )
+        if not (has_finite_norm(weight) and has_finite_norm(bias)):
+            return ()
+        return (SplittableWeights if may_split else ConvolutionWeights)(weight, bias, fused.geometry)
 
     def plan(builder: Builder, weights: ConvolutionWeights | LiveWeights, *inputs: Any) -> PlannedTensor:
         residual = builder.operand(inputs[-1]) if has_residual else None
@@ -118,6 +120,8 @@ def _build_convolution(site: Site) -> layer.NativeLayer:
         image = builder.operand(x)
         if is_sum and builder.careful:
             raise Declined("it is for finite numbers")
+        if isinstance(weights, SplittableWeights):
+            return convolve_parts(builder, weights, image, residual, activation)
         out = convolve(builder, weights, image, residual, activation)
         if is_sum:
             size = abi.Finite(image.buffer.pixels, image.buffer.channels)
@@ -133,8 +137,6 @@ def _build_convolution(site: Site) -> layer.NativeLayer:
     steps, live = [name for name, _ in fused.steps], None
     if not is_sum and steps in ([], ["batch_norm"], ["mul"], ["batch_norm", "mul"]):
         live = scaled_live if "mul" in steps else functools.partial(live_weights, fused.geometry)
-    channels, uses = output.shape[1], output.shape[0] * math.prod(output.shape[2:])
-    prefers_live = is_faster_live(fused.geometry, site.input.shape[1], channels, uses)
     prepacked = site.derived(derive, fused.constants, live, prefers_live)
     repacks = fused.geometry.transposed and fused.geometry.groups == 1 and site.autocast is None
     return layer.NativeLayer(site, plan, prepacked, ignores_layout=True, uncached=_repacking(site) if repacks else None)

@@ -28,9 +28,11 @@ class Buffer:
         source: For an input that had to be converted, that input.
         planes: If its images can be computed faster than converted as one plane for each channel: their shape, their
             axes in this buffer, and a function that takes the Builder and plans that.
+        resized: For the result of a resize, its input, and a function that takes the Builder and another tensor of
+            that extent, and plans the same resize of it.
     """
 
-    __slots__ = ("channels", "offset", "parent", "parts", "pixels", "place", "planes", "source")
+    __slots__ = ("channels", "offset", "parent", "parts", "pixels", "place", "planes", "resized", "source")
 
     def __init__(self, pixels: int, channels: int, place: Place | None = None) -> None:
         self.pixels, self.channels, self.place = pixels, channels, place
@@ -39,6 +41,7 @@ class Buffer:
         self.parts: list[Buffer] | None = None
         self.source: Input | None = None
         self.planes: tuple[torch.Size, Any, Callable[[Any], Any]] | None = None
+        self.resized: tuple[PlannedTensor, Callable[[Any, PlannedTensor], PlannedTensor]] | None = None
 
     def slice(self, start: int, channels: int, pixels: int | None = None) -> Buffer:
         """Return some of the channels, and by default all of the pixels, from an offset on. Nothing is copied."""

@@ -6,6 +6,8 @@
 // Contract: `rank` >= 2, and the result's columns are side by side. `rows` * `columns` <= TILE_FLOATS. Each thread's
 // scratch memory holds `operands` + `instructions` tiles of TILE_FLOATS. An instruction's sources number the operands
 // first, and then the earlier instructions.
+#include <math.h>
+
 #include "../common/transpose.h"
 #include "call.h"
 
@@ -16,7 +18,20 @@
 
 // MULTIPLY_ADD is a * b + c, where b and c may be left out. PRELU multiplies a by b where it is not positive. SELECT
 // gives a where c is not zero, and b elsewhere.
-enum { MULTIPLY_ADD, SUBTRACT, DIVIDE, GREATER_OF, LESSER_OF, PRELU, SELECT, SQUARE_ROOT, EXPONENTIAL, MAGNITUDE };
+enum {
+  MULTIPLY_ADD,
+  SUBTRACT,
+  DIVIDE,
+  GREATER_OF,
+  LESSER_OF,
+  PRELU,
+  SELECT,
+  SQUARE_ROOT,
+  EXPONENTIAL,
+  MAGNITUDE,
+  SINE,
+  COSINE
+};
 
 typedef struct {
   i64 operation, a, b, c;
@@ -86,6 +101,23 @@ INLINE vec exponential(vec x) {
   return choose(is_tiny, moved * 1.26641655e-14f, choose(is_huge, moved * 7.89629602e13f, moved));
 }
 
+static __attribute__((noinline)) vec sine_by_lanes(int is_cosine, vec x) {
+  for (int lane = 0; lane < LANES; lane++) x[lane] = is_cosine ? cosf(x[lane]) : sinf(x[lane]);
+  return x;
+}
+
+// sin(x), or cos(x). The nearest zero is subtracted, and Taylor's series does the rest.
+INLINE vec sine(const int is_cosine, vec x) {
+  if (sum_lanes(choose(absolute(x) < 8192.0f, splat(0.0f), splat(1.0f))) != 0.0f) return sine_by_lanes(is_cosine, x);
+  const float rounder = 0x1.8p23f, half = is_cosine ? 0.5f : 0.0f;
+  vec shifted = (x * 0.318309886f + half) + rounder, turns = (shifted - rounder) - half;
+  // Pi is in four parts. The first three are so short that their products with `turns` are exact.
+  vec r = x - turns * 0x1.92p1f - turns * 0x1.fbp-11f - turns * 0x1.51p-21f - turns * 1.21542010e-10f, s = r * r;
+  vec series = ((s * (1.0f / 6227020800) - 1.0f / 39916800) * s + 1.0f / 362880) * s - 1.0f / 5040;
+  vec value = r * (((series * s + 1.0f / 120) * s - 1.0f / 6) * s + 1.0f);
+  return (vec)((bits)value ^ ((bits)shifted << 31));
+}
+
 // `uses` has a bit for each of b and c that is given.
 INLINE vec operate(const int operation, const int uses, vec a, vec b, vec c) {
   switch (operation) {
@@ -98,6 +130,8 @@ INLINE vec operate(const int operation, const int uses, vec a, vec b, vec c) {
     case SQUARE_ROOT: return square_root(a);
     case EXPONENTIAL: return exponential(a);
     case MAGNITUDE: return absolute(a);
+    case SINE:
+    case COSINE: return sine(operation == COSINE, a);
     default: return uses == 3 ? a * b + c : uses == 2 ? a + c : uses == 1 ? a * b : a;
   }
 }
@@ -143,6 +177,8 @@ static void run_instruction(const Instruction *step, const Tile *sources, Tile o
     case SQUARE_ROOT: RUN(SQUARE_ROOT, 0, IDENTITY); break;
     case EXPONENTIAL: RUN(EXPONENTIAL, 0, IDENTITY); break;
     case MAGNITUDE: RUN(MAGNITUDE, 0, IDENTITY); break;
+    case SINE: RUN(SINE, 0, IDENTITY); break;
+    case COSINE: RUN(COSINE, 0, IDENTITY); break;
     default: RUN_MULTIPLY_ADD(IDENTITY)
   }
   if (step->activation.kind != IDENTITY) activate_pixels(&step->activation, out.data, rows, out.row_stride, columns);
@@ -235,3 +271,5 @@ EXPORT_VALUE(SELECT);
 EXPORT_VALUE(SQUARE_ROOT);
 EXPORT_VALUE(EXPONENTIAL);
 EXPORT_VALUE(MAGNITUDE);
+EXPORT_VALUE(SINE);
+EXPORT_VALUE(COSINE);
