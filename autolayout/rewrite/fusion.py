@@ -42,7 +42,7 @@ def join_all(graph: fx.Graph, partition: Partition) -> None:
             members[node], join = None, own
         elif own is None and may_follow(node, members, partition):
             members[node] = None
-        elif own is not None or not may_run_first(node, members, partition):
+        elif own is not None or not (may_run_first(node, members, partition) or _is_apart(node, members, partition)):
             _replace(graph, list(members), join, partition)
             members, join = {node: None} if own else {}, own
 
@@ -93,6 +93,17 @@ def may_run_first(node: fx.Node, members: dict[fx.Node, None], partition: Partit
         return False
     layer = partition.by_name.get(node.meta.get("layer", ""))
     return node.op == "get_attr" or (layer is not None and layer.shape_only and _is_harmless(layer))
+
+
+def _is_apart(node: fx.Node, members: dict[fx.Node, None], partition: Partition) -> bool:
+    """Return whether a node is an operator of torch's that reads nothing of a stretch, and only makes its result."""
+    layer = partition.by_name.get(node.meta.get("layer", ""))
+    if layer is None or isinstance(node.target, Named) or node.op not in ("call_function", "call_method"):
+        return False
+    if any(member.target is expect for member in members):  # it may raise at the sizes that such a guard refuses
+        return False
+    is_pure = _is_harmless(layer) and not any(info(each).random for each in layer.nodes)
+    return is_pure and not any(value in members for value in node.all_input_nodes)
 
 
 def _replace(graph: fx.Graph, nodes: list[fx.Node], join: Callable[..., Any] | None, partition: Partition) -> None:

@@ -242,3 +242,34 @@ def test_the_tables_of_long_inputs_stay_bounded(monkeypatch):
         assert 40_000 < sum(table().nbytes for table in tables if table() is not None) < 400_000
     finally:
         gc.enable()
+
+
+class TwoInputs(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.between, self.first, self.second = between, conv(), conv()
+
+    def forward(self, x, y):
+        z = self.first(x).relu()
+        return z * self.second(self.between(x, y) if self.between else y.view(2, 8, 12, 12) if z.size(0) == 2 else y)
+
+
+@pytest.mark.parametrize(
+    ("between", "regions"),
+    [
+        (lambda x, y: y.transpose(2, 3), 1),
+        (lambda x, y: y.cumsum(1), 1),
+        (lambda x, y: x.cumsum_(1), 2),
+        (lambda x, y: torch.rand_like(y), 2),
+    ],
+)
+def test_an_operator_that_needs_nothing_of_a_region_runs_before_it(between, regions):
+    model, x, y = TwoInputs(between).eval(), image(), image()
+    fast = forced(model, (x, y))
+    assert_same(fast, model, x, y)
+    assert fast.code.count("= autolayout_native_conv") == regions, fast.code
+
+
+def test_an_operator_does_not_run_before_the_guard_that_protects_it():
+    model = TwoInputs(None).eval()
+    assert_same(forced(model, (image(), image())), model, image(3), image(3))

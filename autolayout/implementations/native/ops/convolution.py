@@ -121,7 +121,7 @@ def _winograd_pieces(
     direct = _cycles(work.images * math.prod(extent) * taps * inputs * vectors, 0, taps * inputs * outputs)
     options = []
     for tile in choices:
-        count, planes, steps = work.images * tile.count(extent, dilation), tile.planes, tile.pieces(kernel) * inputs
+        count, planes, steps = work.images * tile.covering(extent, dilation), tile.planes, tile.pieces(kernel) * inputs
         transforms = count * planes * (divide_up(steps, lanes) + vectors) * _TRANSFORM_CYCLES
         transforms += count * (tile.pieces(kernel) + 1) * _PIECE_CYCLES
         options.append((_cycles(count * planes * steps * vectors, transforms, planes * steps * outputs), tile, count))

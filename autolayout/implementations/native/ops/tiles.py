@@ -26,7 +26,7 @@ class Tile(NamedTuple):
         """Return into how many pieces of 3x3 or 1x3 taps a kernel is cut."""
         return kernel[0] * (kernel[1] if self.tall == 1 else 1) * divide_up(kernel[2], 3)
 
-    def count(self, extent: Axes, dilation: Axes) -> int:
+    def covering(self, extent: Axes, dilation: Axes) -> int:
         """Return how many tiles cover a result. With dilation, that many of them interleave."""
         axes = zip(extent, (1, *self), dilation, strict=True)
         return math.prod(length // (side * gap) * gap + min(length % (side * gap), gap) for length, side, gap in axes)
