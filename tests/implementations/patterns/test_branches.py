@@ -97,6 +97,18 @@ def test_branches_become_one_convolution_that_follows_their_weights(name):
     assert_fast(fast)
 
 
+def test_weights_that_keep_changing_are_folded_in_each_call():
+    model, x = FOLDED["RepVGG"]().eval(), image(2, 3)
+    fast = forced(model, x)
+    for _ in range(12):
+        for parameter in model.parameters():
+            parameter.data.mul_(1.05)
+        assert_same(fast, model, x)
+    model.branches[0][0].weight.data.mul_(1.05)
+    with torch.no_grad():
+        assert "aten::convolution" not in operators(fast, x)
+
+
 @pytest.mark.parametrize("name", APART)
 def test_branches_that_no_one_convolution_can_replace_stay_apart(name):
     model = APART[name]().eval()

@@ -73,24 +73,27 @@ def _check_convolution(site: Site) -> str | None:
 
 
 def _repacking(site: Site) -> Callable[..., torch.Tensor]:
-    """Return a kernel that packs a transposed convolution's weight anew in each call, as training does."""
+    """Return a kernel that packs the weight anew in each call, as training does, for one that cannot be read live."""
     fused, convolution = site.detail, repacked.Convolution(site.detail.geometry)
     readers = list(map(site.reader, fused.constants))
     per_channel = (-1, *(1,) * fused.geometry.rank)
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:
         x, residual = inputs[0], None if fused.residual is None else inputs[-1]
-        weight, *rest = [read() for read in readers]
+        values = (read() for read in readers)
+        if isinstance(fused, branches.BranchSum):
+            scale, (weight, shift) = None, branches.fold(fused, site.output, values)
+        else:
+            weight, (scale, shift) = next(values), scale_and_shift(fused, site.output, values)
         shape = result_shape(fused.geometry, site.input.shape[1], site.output.shape[1], x.shape)
         fits = shape is not None and (residual is None or residual.shape == shape)
         if not (fits and all(map(tensors.is_plain, (weight, *inputs)))):
             return site.uncached(*inputs)
         result = convolution(x, weight)
-        scale, shift = scale_and_shift(fused, site.output, iter(rest))
         if scale is not None:
             result.mul_(scale.view(per_channel))
         result.add_(shift.view(per_channel))
-        if not has_finite_norm(result):  # the padding may have moved a NaN in the weights
+        if not has_finite_norm(result):  # the padding, or the folding, may have moved a NaN
             return site.uncached(*inputs)
         return to_channels_last(fused.epilogue.apply(result, residual))
 
@@ -138,7 +141,7 @@ def _build_convolution(site: Site) -> layer.NativeLayer:
     if not is_sum and steps in ([], ["batch_norm"], ["mul"], ["batch_norm", "mul"]):
         live = scaled_live if "mul" in steps else functools.partial(live_weights, fused.geometry)
     prepacked = site.derived(derive, fused.constants, live, prefers_live)
-    repacks = fused.geometry.transposed and fused.geometry.groups == 1 and site.autocast is None
+    repacks = (is_sum or fused.geometry.transposed) and fused.geometry.groups == 1 and site.autocast is None
     return layer.NativeLayer(site, plan, prepacked, ignores_layout=True, uncached=_repacking(site) if repacks else None)
 
 
