@@ -39,7 +39,9 @@ class _Operations:
         self.active: list[fx.Node] = []  # those that read a tensor's values
         self.shape_only_kinds: set[str] = set()
         self._by_place: dict[tuple[str, str], list[fx.Node]] = defaultdict(list)
+        self._layers: dict[fx.Node, Layer] = {}
         for planned in traced.programs:
+            self._layers.update({node: layer for layer in planned.partition.layers for node in layer.nodes})
             analysis = planned.partition.analysis
             for node in analysis.nodes.values():
                 if node.op in ("placeholder", "output") or analysis.is_fixed(node):
@@ -51,6 +53,10 @@ class _Operations:
                     self.active.append(node)
                     self._by_place[info(node).module, kind(node)].append(node)
 
+    def _free_users(self, nodes: Sequence[fx.Node], op: str) -> list[fx.Node]:
+        users = [user for node in nodes for user in node.users if user in self.order and user not in self.owners]
+        return [user for user in users if kind(user) == op]
+
     def claim(self, saved: SavedLayer) -> bool:
         """Find the first unclaimed occurrence of a saved layer, and return whether all of its operations are there."""
         heads = (node for node in self._by_place[saved.module, saved.ops[0]] if node not in self.owners)
@@ -60,8 +66,10 @@ class _Operations:
         chain, complete = [head], True
         self.owners[head] = saved
         for op in saved.ops[1:]:
-            users = [user for node in chain for user in node.users if user in self.order and user not in self.owners]
-            following = [user for user in users if kind(user) == op]
+            following = self._free_users(chain, op)
+            if not following and op not in self.shape_only_kinds:  # a parallel branch starts from the layer's input
+                following = self._free_users(head.all_input_nodes[:1], op)
+                following = [node for node in following if self._layers[node] is self._layers[head]] or following
             if following:
                 chain.append(min(following, key=self.order.__getitem__))
                 self.owners[chain[-1]] = saved

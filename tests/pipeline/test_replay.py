@@ -113,7 +113,7 @@ def test_choices_follow_the_occurrence_and_not_the_name():
             self.conv = conv()
 
         def forward(self, x):
-            return self.conv(self.conv(x).sin())
+            return self.conv(self.conv(x).erf())
 
     data = autolayout.report_of(forced(Twice().eval(), image())).data
     for number, layer in enumerate(data["plan"]["layers"]):

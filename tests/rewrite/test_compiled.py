@@ -55,7 +55,7 @@ class Gated(nn.Module):
         self.first, self.last, self.gain = nn.Sequential(conv(), norm(), nn.SiLU()), conv(), 1.0
 
     def forward(self, x, scale=2.0, shift=0):
-        y = self.first(x).cumsum(2).sin() * self.gain * GAIN
+        y = self.first(x).cumsum(2).erf() * self.gain * GAIN
         return self.last(y if y.shape[2] < 20 else -y) * scale + shift
 
 
@@ -68,7 +68,7 @@ def test_kernels_become_operators_and_the_rest_is_compiled(training):
         for parameter in (*fast.parameters(), *twin.parameters()):
             parameter.data.mul_(0.9)
     assert len(compiled.graphs) == 2
-    assert "sin" in compiled.graphs[-1] and any(name.startswith("region") for name in compiled.graphs[-1])
+    assert "erf" in compiled.graphs[-1] and any(name.startswith("region") for name in compiled.graphs[-1])
     assert training or compiled.kept_the_plan
 
 

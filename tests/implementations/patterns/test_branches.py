@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import autolayout
 from autolayout.implementations.native import library
 from tests.support import assert_fast, assert_same, conv, convolutions_of, forced, image, norm, operators
 
@@ -95,6 +96,20 @@ def test_branches_become_one_convolution_that_follows_their_weights(name):
         parameter.data.mul_(1.25)
         assert_same(fast, model, image(2, 3))
     assert_fast(fast)
+
+
+@pytest.mark.parametrize("name", FOLDED)
+def test_a_saved_plan_replays_with_or_without_the_kernel(name):
+    model, x = FOLDED[name]().eval(), image(2, 3)
+    folded = autolayout.report_of(forced(model, x))
+    apart = forced(model, x, plan=folded, cache_weights=False)
+    assert len(convolutions_of(apart)) > 2 or name in ("RepMixer", "subtracted")
+    assert_same(apart, model, x)
+    for plan in (folded, autolayout.report_of(apart)):
+        fast = forced(model, x, plan=plan)
+        assert len(convolutions_of(fast)) == 2
+        assert_same(fast, model, x)
+        assert_fast(fast)
 
 
 def test_weights_that_keep_changing_are_folded_in_each_call():
