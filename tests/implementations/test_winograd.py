@@ -89,7 +89,7 @@ def reference(geometry, x, weight):
 @pytest.mark.parametrize("weights", WEIGHTS)
 @pytest.mark.parametrize(
     ("shape", "outputs", "groups", "side"),
-    [((2, 32, 14, 15), 32, 1, 4), ((3, 64, 2, 22), 70, 1, 2), ((1, 48, 3, 12, 12), 40, 2, 4)],
+    [((2, 32, 14, 15), 32, 1, 4), ((3, 62, 2, 22), 70, 1, 2), ((1, 48, 3, 12, 12), 40, 2, 4)],
 )
 def test_native_convolution(shape, outputs, groups, side, weights):
     geometry = same_padding((3,) * (len(shape) - 2), groups)

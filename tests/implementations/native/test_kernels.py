@@ -308,8 +308,8 @@ def test_winograd():
 
     # Small tiles win only on thin images, so these examples make sure of both tile sizes at every vector width.
     @examples(80)
-    @example((), (3, 64, 2, 22), (64, 1, False, True), 1, *rest)
-    @example((), (3, 64, 2, 22), (64, 1, False, True), 2, *rest)
+    @example((), (3, 64, 4, 22), (64, 0, False, True), 1, *rest)
+    @example((), (3, 64, 4, 22), (64, 0, False, True), 2, *rest)
     @example((), (3, 64, 20, 20), (64, 1, False, True), 1, *rest)
     @example((), (3, 64, 20, 20), (64, 1, False, True), 2, *rest)
     @given(

@@ -36,7 +36,7 @@ _EVEN = 0.93  # work is shared evenly enough if the threads are busy for this sh
 _TILE_MEMORY = 0.5  # of the second-level cache, for a block of transformed Winograd tiles
 _FEWEST_TILES = 4  # or pixels, in a block
 _TRANSFORM_CYCLES = 3.0  # for one vector of one Winograd plane
-_PIECE_CYCLES = 40  # to find the pixels that one piece of the kernel reads for a tile, or that the tile writes
+_PIECE_CYCLES = 40  # to find the pixels that one piece of the kernel reads for a 1x4 tile, or that the tile writes
 _MEMORY_CYCLES = 1.0  # to fetch one weight from main memory
 # Leaving out the padding makes sums shorter. It pays with taps of so many steps, and at most this share in the image.
 _DEPTH_TO_SKIP, _SHARE_TO_SKIP = 64, 0.85
@@ -123,7 +123,8 @@ def _winograd_pieces(
     for tile in choices:
         count, planes, steps = work.images * tile.covering(extent, dilation), tile.planes, tile.pieces(kernel) * inputs
         transforms = count * planes * (divide_up(steps, lanes) + vectors) * _TRANSFORM_CYCLES
-        transforms += count * (tile.pieces(kernel) + 1) * _PIECE_CYCLES
+        if tile.tall == 1:
+            transforms += count * (tile.pieces(kernel) + 1) * _PIECE_CYCLES
         options.append((_cycles(count * planes * steps * vectors, transforms, planes * steps * outputs), tile, count))
     cycles, tile, count = min(options)
     if cycles > _WINOGRAD_GAIN * direct:
