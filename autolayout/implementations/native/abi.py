@@ -42,6 +42,7 @@ ACTIVATIONS = (
     "gelu_tanh", "mish", "elu",
 )  # fmt: skip
 _enum("IDENTITY RELU CLAMP HARDSWISH HARDSIGMOID LEAKY_RELU SIGMOID SILU TANH GELU GELU_TANH MISH ELU")
+MOST_SPARSE_VECTORS = _constant("MOST_SPARSE_VECTORS", 12)
 Activation = _struct("Activation", "i64 kind", "double a b")
 Workspace = _struct("Workspace", "pointer memory", "i64 size needed threads")
 Pack = _struct(
@@ -83,19 +84,22 @@ Header = _struct("Header", "i64 images wave threads scratch_offset scratch_size 
 Place = _struct("Place", "i64 base offset image_stride pixel_stride")
 _TYPES["Places"] = Place * (1 + MOST_OPERANDS)
 PackedCall = _struct("PackedCall", "pointer kernel", "i64 shared bytes", "Places places")
+_TYPES["Views"] = _struct("View", "pointer data", "i64 image_stride pixel_stride") * (1 + MOST_OPERANDS)
+Call = _struct("Call", "Views views", "i64 images threads", "pointer scratch", "i64 scratch_size", "pointer not_finite")
 Extent = _struct("Extent", "i64 depth height width")
 Conv = _struct(
     "Conv", "Extent in_ out stride out_step", "i64 out_origin", "pointer offsets",
     "i64 taps first_tap end_tap groups depth outputs", "pointer weights bias zeros",
-    "i64 narrow skips_padding block parts chunk_taps chunk_depth", "Activation activation",
+    "i64 narrow skips_padding block parts chunk_taps chunk_depth", "double half_zero_time", "Activation activation",
 )
 LiveWeights = _struct("LiveWeights", "pointer weight bias mean variance gain offset scale", "double eps")
 Winograd = _struct(
-    "Winograd", "i64 tall side", "Extent in_ out kernel padding dilation", "i64 groups inputs outputs",
+    "Winograd", "i64 tile_height tile_width", "Extent in_ out kernel padding dilation", "i64 groups inputs outputs",
     "pointer weights packed bias zeros", "i64 block parts chunk", "Activation activation",
 )
 WinogradWeights = _struct(
-    "WinogradWeights", "pointer transformed packed", "i64 tall side", "Extent kernel", "i64 groups inputs outputs"
+    "WinogradWeights", "pointer transformed packed", "i64 tile_height tile_width", "Extent kernel",
+    "i64 groups inputs outputs",
 )
 Depthwise = _struct(
     "Depthwise", "Extent in_ out kernel stride padding dilation", "i64 channels members", "pointer weights bias zeros",

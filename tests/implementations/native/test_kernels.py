@@ -326,7 +326,7 @@ def test_winograd():
         geometry = Geometry((*depth, 3, 3), ones, pads, ones, (0,) * rank, groups, transposed)
         shape = (shape[0], shape[1] * groups, *[2] * len(depth), *shape[2:])
         weights = check_convolution(geometry, shape, outputs * groups, epilogue, has_residual, run)
-        seen.update((tile.side, groups > 1) for tile in weights._winograd)
+        seen.update((tile.width, groups > 1) for tile in weights._winograd)
 
     check()
     assert seen == {(2, False), (4, False), (2, True), (4, True)}

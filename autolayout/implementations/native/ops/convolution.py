@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from autolayout.implementations.native import abi, library
-from autolayout.implementations.native.ops import tiles
+from autolayout.implementations.native.ops import sparsity, tiles
 from autolayout.implementations.native.ops.depthwise import convolve_depthwise
 from autolayout.implementations.native.ops.weights import ConvolutionWeights, Phase
 from autolayout.implementations.native.planner.builder import Builder
@@ -123,7 +123,7 @@ def _winograd_pieces(
     for tile in choices:
         count, planes, steps = work.images * tile.covering(extent, dilation), tile.planes, tile.pieces(kernel) * inputs
         transforms = count * planes * (divide_up(steps, lanes) + vectors) * _TRANSFORM_CYCLES
-        if tile.tall == 1:
+        if tile.height == 1:
             transforms += count * (tile.pieces(kernel) + 1) * _PIECE_CYCLES
         options.append((_cycles(count * planes * steps * vectors, transforms, planes * steps * outputs), tile, count))
     cycles, tile, count = min(options)
@@ -214,8 +214,8 @@ def _add_phase(
         builder.scratch = max(builder.scratch, scratch)
         padding = flat(tuple([-offsets[0] for offsets in phase.by_axis]), 0)
         return abi.Winograd(
-            tall=tile.tall, side=tile.side, in_=flat(size), out=flat(extent), kernel=kernel, padding=padding,
-            dilation=dilation, inputs=depth, block=block, parts=parts, chunk=chunk,
+            tile_height=tile.height, tile_width=tile.width, in_=flat(size), out=flat(extent), kernel=kernel,
+            padding=padding, dilation=dilation, inputs=depth, block=block, parts=parts, chunk=chunk,
             weights=weights.winograd(tile).data_ptr(), packed=phase.packed.data_ptr(), **common,
         )  # fmt: skip
 
@@ -227,7 +227,8 @@ def _add_phase(
             in_=size, out=extent, stride=stride, out_step=out_step, out_origin=origin,
             offsets=phase.offsets.buffer_info()[0], taps=taps, first_tap=first_tap, end_tap=end_tap, depth=depth,
             weights=phase.packed.data_ptr(), narrow=weights.narrow, skips_padding=skips_padding, block=block,
-            parts=parts, chunk_taps=1 if skips_padding else chunk_taps, chunk_depth=chunk_depth, **common,
+            parts=parts, chunk_taps=1 if skips_padding else chunk_taps, chunk_depth=chunk_depth,
+            half_zero_time=sparsity.half_zero_time(), **common,
         )  # fmt: skip
 
     # Threads wait for each other after a shared call, so it has to save them much reading.

@@ -11,6 +11,7 @@ import torch
 
 from autolayout import private
 from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native.ops import sparsity
 from autolayout.implementations.native.ops.convolution import CHUNK, taps_inside
 from autolayout.implementations.native.ops.depthwise import convolve_depthwise
 from autolayout.implementations.native.ops.weights import suits_depthwise
@@ -161,7 +162,7 @@ def convolve_live(
     steps = min(CHUNK, panel_steps) if chunk_taps == 1 else CHUNK
     # Whole vectors of input channels are transposed fastest, where that does not make the chunk too long.
     chunk_depth = min(depth, round_up(divide_up(steps, chunk_taps), lanes), _LONGEST_CHUNK // chunk_taps)
-    builder.scratch = max(builder.scratch, chunk_taps * chunk_depth * (library.panel_channels() + lanes))
+    builder.scratch = max(builder.scratch, chunk_taps * chunk_depth * abi.MOST_SPARSE_VECTORS * lanes)
     offsets = builder.table(list(itertools.product(*by_axis)))
     few_positions = min(_FEW_POSITIONS, 1 + depth // _INPUTS_PER_POSITION)
     zeros = builder.table(np.zeros(divide_up(weights.inputs, 2)))  # each is two floats
@@ -173,7 +174,8 @@ def convolve_live(
             in_=size, out=extent, stride=stride, out_step=(extent[1] * extent[2], extent[2], 1), offsets=offsets,
             taps=taps, first_tap=first_tap, end_tap=end_tap, groups=groups, depth=depth, outputs=outputs, zeros=zeros,
             narrow=geometry.is_pointwise and positions <= few_positions, block=block, parts=parts,
-            chunk_taps=chunk_taps, chunk_depth=chunk_depth, activation=activation,
+            chunk_taps=chunk_taps, chunk_depth=chunk_depth, half_zero_time=sparsity.half_zero_time(),
+            activation=activation,
         )  # fmt: skip
 
     buffers = out.buffer, x.buffer, None if residual is None else residual.buffer, builder.live_record()

@@ -12,24 +12,24 @@ Axes = tuple[int, ...]  # a number for each of three axes
 
 
 class Tile(NamedTuple):
-    """The height and the width of the outputs that are computed together."""
+    """The outputs that are computed together."""
 
-    tall: int
-    side: int
+    height: int
+    width: int
 
     @property
     def planes(self) -> int:
         """How many matrix products it takes."""
-        return (1 if self.tall == 1 else self.tall + 2) * (self.side + 2)
+        return (1 if self.height == 1 else self.height + 2) * (self.width + 2)
 
     def pieces(self, kernel: Axes) -> int:
         """Return into how many pieces of 3x3 or 1x3 taps a kernel is cut."""
-        return kernel[0] * (kernel[1] if self.tall == 1 else 1) * divide_up(kernel[2], 3)
+        return kernel[0] * (kernel[1] if self.height == 1 else 1) * divide_up(kernel[2], 3)
 
     def covering(self, extent: Axes, dilation: Axes) -> int:
         """Return how many tiles cover a result. With dilation, that many of them interleave."""
         axes = zip(extent, (1, *self), dilation, strict=True)
-        return math.prod(length // (side * gap) * gap + min(length % (side * gap), gap) for length, side, gap in axes)
+        return math.prod(length // (size * gap) * gap + min(length % (size * gap), gap) for length, size, gap in axes)
 
 
 def _idle_axes(geometry: Geometry) -> int:

@@ -214,8 +214,8 @@ class ConvolutionWeights(Weights):
         """Return the arguments of ``al_winograd_weights``, for writing the transformed weights to an address."""
         groups = self.geometry.groups
         return abi.WinogradWeights(
-            transformed=address, packed=self.phases[0].packed.data_ptr(), tall=tile.tall, side=tile.side,
-            kernel=tiles.kernel_of(self.geometry), groups=groups, inputs=self.inputs // groups,
+            transformed=address, packed=self.phases[0].packed.data_ptr(), tile_height=tile.height,
+            tile_width=tile.width, kernel=tiles.kernel_of(self.geometry), groups=groups, inputs=self.inputs // groups,
             outputs=self.outputs // groups,
         )  # fmt: skip
 

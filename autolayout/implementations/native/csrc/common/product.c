@@ -1,36 +1,25 @@
 // One panel of a matrix product, in tiles whose sums stay in registers. product.h states the contract.
-#include "product.h"
+#include "tile.h"
 
 #define MOST_ROWS 8
 
-INLINE void add_step(const int R, const int V, vec sums[MOST_ROWS][WIDEST_PANEL], const float *const rows[MOST_ROWS],
-                     i64 k, const float *weights) {
+INLINE void add_step(const int R, const int V, vec *sums, const float *const rows[MOST_ROWS], i64 k,
+                     const float *weights) {
   vec right[WIDEST_PANEL];
   UNROLL for (int v = 0; v < V; v++) right[v] = load(weights + v * LANES);
   UNROLL for (int r = 0; r < R; r++) {
     vec left = splat(rows[r][k]);
-    UNROLL for (int v = 0; v < V; v++) sums[r][v] = multiply_add(left, right[v], sums[r][v]);
+    UNROLL for (int v = 0; v < V; v++) SUM = multiply_add(left, right[v], SUM);
   }
 }
-
-// Start fetching some vectors, `column` floats into a row. They may lie past the row's end, which is harmless.
-INLINE void fetch_soon(const float *row, i64 column, const int vectors) {
-  UNROLL for (int at = 0; at < vectors * LANES; at += 16) {
-    __builtin_prefetch((const void *)((uintptr_t)row + (uintptr_t)(4 * (column + at))), 0, 2);
-  }
-}
-
-#define EACH_SUM UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
-#define PLACE (v == V - 1 ? last : v * LANES)
 
 // Compute `tiles` tiles of R rows by V vectors, from row `row` on. With `partial`, the one vector is not full.
 INLINE void multiply_tiles(const int R, const int V, const int partial, const Product *p, i64 row, i64 tiles,
                            uintptr_t ahead, uintptr_t ahead_step) {
   for (const i64 end = row + tiles * R; row < end; row += R) {
     OPAQUE(row);
-    vec sums[MOST_ROWS][WIDEST_PANEL];
-    const i64 lanes = partial ? p->lanes : LANES;
-    EACH_SUM sums[r][v] = splat(0.0f);
+    vec sums[MOST_ROWS * WIDEST_PANEL];
+    EACH_SUM SUM = splat(0.0f);
     if (p->next_column) {
       UNROLL for (int r = 0; r < R; r++) fetch_soon(p->out[row + r], p->next_column, V);
       if (p->residual) UNROLL for (int r = 0; r < R; r++) fetch_soon(p->residual[row + r], p->next_column, V);
@@ -58,29 +47,7 @@ INLINE void multiply_tiles(const int R, const int V, const int partial, const Pr
         add_step(R, V, sums, rows, k, weights);
       }
     }
-
-    const i64 column = p->column, last = p->last;
-    if (p->scale) EACH_SUM sums[r][v] *= load(p->scale + PLACE);
-    // Each chunk is summed from zero and then added, which rounds less than one long running sum.
-    if (p->resume) {
-      EACH_SUM sums[r][v] += load_first(p->out[row + r] + column + PLACE, lanes);
-    } else if (p->bias) {
-      EACH_SUM sums[r][v] += load(p->bias + PLACE);
-    }
-    if (p->residual) EACH_SUM sums[r][v] += load_first(p->residual[row + r] + column + PLACE, lanes);
-    if (p->activation && p->activation->kind == RELU) {
-      EACH_SUM sums[r][v] = activate(RELU, sums[r][v], sums[r][v], sums[r][v]);
-    } else if (p->activation && p->activation->kind == CLAMP) {
-      vec low = splat((float)p->activation->a), high = splat((float)p->activation->b);
-      EACH_SUM sums[r][v] = activate(CLAMP, sums[r][v], low, high);
-    } else if (p->activation && p->activation->kind == HARDSWISH) {
-      EACH_SUM sums[r][v] = activate(HARDSWISH, sums[r][v], sums[r][v], sums[r][v]);
-    }
-    float *const *results = p->out + row;
-    UNROLL for (int r = 0; r < R; r++) {
-      float *out = results[r] + column;
-      UNROLL for (int v = 0; v < V; v++) store_first(out + PLACE, sums[r][v], lanes);
-    }
+    finish_tile(R, V, partial ? p->lanes : LANES, p, row, sums);
   }
 }
 

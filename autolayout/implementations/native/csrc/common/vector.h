@@ -183,6 +183,18 @@ INLINE float sum_lanes(vec x) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
+// Return a bit for each lane that is not zero. NaN is not zero.
+INLINE uint64_t nonzero_lanes(vec x) {
+#if defined(X86) && LANES == 16
+  return _mm512_cmp_ps_mask(x, splat(0.0f), _CMP_NEQ_UQ);
+#elif defined(X86)
+  return (uint32_t)X86(movemask)((vec)(x != 0.0f));
+#else
+  const vec powers = __builtin_convertvector(1 << lane_numbers(), vec);
+  return (uint32_t)sum_lanes(choose(x != 0.0f, powers, splat(0.0f)));
+#endif
+}
+
 // Where the vector with this index starts among `channels` channels. The last one is moved back so that it ends at the
 // last channel. It then repeats some of its neighbour's work, and no partial load or store is needed.
 INLINE i64 vector_start(i64 index, i64 channels) { return larger(0, smaller(index * LANES, channels - LANES)); }

@@ -7,7 +7,7 @@
 // is 1. With `skips_padding`, `chunk_taps` is 1 and the weights are not `narrow`.
 #include "conv.h"
 
-#include "../common/product.h"
+#include "../common/sparse.h"
 
 #define MOST_PIXELS 192
 #define MOST_CHUNK_TAPS 32
@@ -63,17 +63,24 @@ static void multiply_share(const Conv *c, Product *p, VectorRange share, i64 pos
                            i64 next_block) {
   i64 vectors = divide_up(c->outputs, LANES), steps = c->taps * c->depth;
   const float *weights = c->weights + share.group * vectors * LANES * steps;
-  for (i64 v = share.begin; v < share.end;) {
-    i64 width = panel_width(vectors - v), start = vector_start(v, c->outputs), next = v + width;
-    p->weights = weights + (v * steps + position * width) * LANES;
+  const float time = share.end - share.begin > WIDEST_PANEL ? sparse_time(p, c->half_zero_time) : 1;
+  for (i64 v = share.begin, next; v < share.end; v = next) {
+    const i64 sparse = sparse_width(time, share.end - v, vectors - v), panel = panel_width(vectors - v);
+    const i64 start = vector_start(v, c->outputs);
+    next = v + (sparse ? sparse : panel);
+    p->weights = weights + (v * steps + position * panel) * LANES;
     p->upcoming =
         next < share.end ? weights + (next * steps + position * panel_width(vectors - next)) * LANES : next_chunk;
     p->column = share.group * c->outputs + start;
     p->last = vector_start(next - 1, c->outputs) - start;
     p->bias = c->bias + p->column;
-    p->next_column = next < share.end ? p->column + width * LANES : next_block;
-    multiply_panel(p, width);
-    v = next;
+    p->next_column = next < share.end ? p->column + panel * LANES : next_block;
+    if (sparse) {
+      const i64 stride = steps * PANEL * LANES, length = p->taps * p->depth * PANEL * LANES;
+      multiply_sparse(p, sparse, stride, (Ahead){(uintptr_t)p->upcoming, sparse / PANEL, stride, length});
+    } else {
+      multiply_panel(p, panel);
+    }
   }
 }
 

@@ -16,6 +16,7 @@ typedef struct {
   i64 skips_padding;            // each tap is multiplied only at the positions where it lies inside the image
   i64 block, parts;             // a task takes `block` positions, and one of `parts` shares of the output channels
   i64 chunk_taps, chunk_depth;  // how much of the sum is done at a time, so that its operands stay in the cache
+  double half_zero_time;        // see sparse.h
   Activation activation;
 } Conv;
 

@@ -3,7 +3,7 @@
 // A tile is several neighbouring outputs of one row, for one vector of channels. Each input is loaded once for a row of
 // the kernel, and added to every output that it belongs to. In a group of several channels, each of them in turn is
 // first copied to all of the group's lanes.
-// A dilated row may be computed in `phases`, each of every so-manyth output, which makes it an ordinary one.
+// A dilated row may be cut into `phases`. Each takes outputs that lie that far apart, and so is an ordinary row.
 // Contract: `phases` is 1, or the dilation of a row with no stride and at least that many outputs.
 // A group has `members` channels, in both the input and the result, and that divides LANES. Only a depthwise
 // convolution may have fewer than LANES channels. There are at most MOST_DEPTHWISE_TAPS taps, and the weights are

@@ -106,6 +106,8 @@ EXPORT i64 al_run(const Header *header, const uintptr_t *bases) {
 EXPORT_SIZE(Header);
 EXPORT_SIZE(Place);
 EXPORT_SIZE(PackedCall);
+EXPORT_SIZE(View);
+EXPORT_SIZE(Call);
 EXPORT_SIZE(Extent);
 EXPORT_VALUE(MOST_OPERANDS);
 EXPORT_VALUE(ABSOLUTE);

@@ -8,10 +8,10 @@
 // - `third.data` points to a LiveWeights, and `weights` and `bias` are not used.
 // - The weight is [output][input][tap] if `chunk_taps` == `taps`, and [output][tap][input] if `chunk_taps` is 1.
 // - `block` <= MOST_LIVE_PIXELS, `taps` * `block` <= MOST_LIVE_ROWS, and each thread's scratch memory holds
-//   `chunk_taps` * `chunk_depth` steps of the widest panel.
+//   `chunk_taps` * `chunk_depth` steps of MOST_SPARSE_VECTORS vectors.
 // - With one tap there is no padding. With more, padding would move a NaN or an infinity among the weights, so meeting
 //   one sets `not_finite`. So does a norm that is not finite.
-#include "../common/product.h"
+#include "../common/sparse.h"
 #include "conv.h"
 #include "live.h"
 
@@ -30,12 +30,14 @@ typedef struct {
   int has_residual;
 } LiveBlock;
 
-// Compute the `width` output vectors of a group from `first` on. Returns zeros if their weights are finite.
-static vec multiply_live_panel(const LiveBlock *block, i64 group, i64 first, i64 width, float *panel) {
+// Compute the `width` output vectors of a group from `first` on: one panel, or several for the sparse product.
+// Returns zeros if their weights are finite.
+static vec multiply_live_panels(const LiveBlock *block, i64 group, i64 first, i64 width, float *packed) {
   const Conv *c = block->conv;
+  const i64 panel = width > WIDEST_PANEL ? PANEL : width, step = panel * LANES;
   const i64 steps = c->taps * c->depth, lanes = smaller(c->outputs, LANES), start = vector_start(first, c->outputs);
   Product p = {.count = block->count, .tap_stride = block->count, .out = block->out, .lanes = lanes};
-  float scale[WIDEST_PANEL * LANES], bias[WIDEST_PANEL * LANES];
+  float scale[MOST_SPARSE_VECTORS * LANES], bias[MOST_SPARSE_VECTORS * LANES];
   p.scale = scale, p.bias = bias;
   p.column = group * c->outputs + start, p.last = vector_start(first + width - 1, c->outputs) - start;
   p.next_column = p.column + width * LANES;
@@ -56,21 +58,28 @@ static vec multiply_live_panel(const LiveBlock *block, i64 group, i64 first, i64
     p.rows = block->rows + first_tap * block->count;
     for (i64 done = 0; done < c->depth; done += p.depth, p.resume = 1) {
       p.depth = smaller(c->chunk_depth, c->depth - done);
+      const i64 length = c->chunk_taps * p.depth;
       for (i64 v = 0; v < width; v++) {
         const float *from = weight + (v == width - 1 ? p.last : v * LANES) * steps + tap * c->depth;
         from += done * c->chunk_taps;
-        float *to = panel + v * LANES;
-        check += c->taps == 1 ? pack_vector(from, steps, lanes, p.depth, 1, 0, to, width * LANES)
-                              : pack_vector(from, steps, lanes, p.depth, c->chunk_taps, 1, to, width * LANES);
+        float *to = packed + v / panel * length * step + v % panel * LANES;
+        check += c->taps == 1 ? pack_vector(from, steps, lanes, p.depth, 1, 0, to, step)
+                              : pack_vector(from, steps, lanes, p.depth, c->chunk_taps, 1, to, step);
       }
       int is_last = tap + c->chunk_taps == c->taps && done + p.depth == c->depth;
       p.residual = is_last && block->has_residual ? (const float *const *)block->residual : NULL;
       p.activation = is_last ? &c->activation : NULL;
       p.offset = group * c->depth + done;
-      p.weights = panel + (first_tap - tap) * p.depth * width * LANES;
+      p.weights = packed + (first_tap - tap) * p.depth * step;
       p.upcoming = (const float *)upcoming;
-      upcoming += (uintptr_t)(4 * c->chunk_taps * p.depth * width * LANES);
-      multiply_panel(&p, width);
+      upcoming += (uintptr_t)(4 * length * width * LANES);
+      if (width == panel) {
+        multiply_panel(&p, width);
+      } else {
+        const i64 next = is_last ? width * LANES * steps : tap * c->depth + done * c->chunk_taps + length;
+        const Ahead ahead = {(uintptr_t)weight + (uintptr_t)(4 * next), width * LANES, steps, length};
+        multiply_sparse(&p, width, length * step, ahead);
+      }
     }
   }
   return check;
@@ -175,9 +184,18 @@ static void convolve_live_block(const void *context, i64 task, i64 worker) {
   } else {
     for (i64 group = first_unit / units; group * units < end_unit; group++) {
       i64 stop = (group + 1) * units <= end_unit ? vectors : end_unit % units;
+      const Product whole = {.rows = block.rows + c->first_tap * block.count,
+                             .count = block.count,
+                             .taps = c->end_tap - c->first_tap,
+                             .tap_stride = block.count,
+                             .depth = c->depth,
+                             .offset = group * c->depth};
+      const int has_empty_chunk = c->chunk_taps == 1 && whole.taps < c->taps;
+      const float time = has_empty_chunk ? 1 : sparse_time(&whole, c->half_zero_time);
       for (i64 v = larger(0, first_unit - group * units), width; v < stop; v += width) {
-        width = panel_width(stop - v);
-        check += multiply_live_panel(&block, group, v, width, call->scratch + worker * call->scratch_size);
+        width = sparse_width(time, stop - v, stop - v);
+        if (!width) width = panel_width(stop - v);
+        check += multiply_live_panels(&block, group, v, width, call->scratch + worker * call->scratch_size);
       }
     }
   }

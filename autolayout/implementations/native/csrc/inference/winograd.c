@@ -11,10 +11,9 @@
 //
 // Contract: a group has at least LANES input and output channels, `block` <= MOST_TILES, and the scratch memory is as
 // convolution.py computes it. Square tiles need a kernel that is 3x3 in its last two axes.
-#include <math.h>
+#include "winograd.h"
 
-#include "../common/product.h"
-#include "call.h"
+#include <math.h>
 
 #define MOST_TILES 96
 #define GAP 16  // floats between planes, so that they do not fall into the same cache sets
@@ -25,12 +24,8 @@
 #define SMALL (1.0f / 128)
 #define TINY (1.0f / 8192)
 
-// The 4x4 tile interpolates at 0, P, -P, Q, -Q and infinity. These points round less than the usual 1 and 2.
-#define P 0.625f
-#define Q 1.5f
-
 typedef struct {
-  i64 tall, side;  // the height and the width of a tile's outputs
+  i64 tile_height, tile_width;  // in outputs
   Extent in, out, kernel, padding, dilation;
   i64 groups, inputs, outputs;  // the channels are those of one group
   const float *weights;         // transformed
@@ -42,16 +37,8 @@ typedef struct {
   Activation activation;
 } Winograd;
 
-INLINE int span_of(const int side) { return side == 1 ? 1 : side + 2; }  // the inputs of a tile along one axis
-INLINE int planes_in(const int tall, const int side) { return span_of(tall) * span_of(side); }
-
-// How many pieces the kernel has along each axis.
-INLINE Extent pieces_of(i64 tall, Extent kernel) {
-  return (Extent){kernel.depth, tall == 1 ? kernel.height : 1, divide_up(kernel.width, 3)};
-}
-
-INLINE void transform_input(const int side, const vec d[6], vec r[6]) {
-  if (side == 2) {
+INLINE void transform_input(const int size, const vec d[6], vec r[6]) {
+  if (size == 2) {
     r[0] = d[0] - d[2], r[1] = d[1] + d[2], r[2] = d[2] - d[1], r[3] = d[3] - d[1];
     return;
   }
@@ -63,12 +50,12 @@ INLINE void transform_input(const int side, const vec d[6], vec r[6]) {
   r[5] = (d[5] - Q * Q * d[3]) - P * P * odd_p;
 }
 
-INLINE void transform_output(const int side, const vec m[6], vec y[4]) {
-  if (side == 1) {
+INLINE void transform_output(const int size, const vec m[6], vec y[4]) {
+  if (size == 1) {
     y[0] = m[0];
     return;
   }
-  if (side == 2) {
+  if (size == 2) {
     y[0] = m[0] + m[1] + m[2], y[1] = m[1] - m[2] + m[3];
     return;
   }
@@ -79,33 +66,16 @@ INLINE void transform_output(const int side, const vec m[6], vec y[4]) {
   y[3] = P * P * P * gap_p + (Q * Q * Q * gap_q + m[5]);
 }
 
-INLINE void transform_kernel(const int side, const vec g[3], vec u[6]) {
-  if (side == 1) {
-    u[0] = g[0];
-    return;
-  }
-  u[side + 1] = g[2];
-  if (side == 2) {
-    u[0] = g[0], u[1] = (g[0] + g[2] + g[1]) * 0.5f, u[2] = (g[0] + g[2] - g[1]) * 0.5f;
-    return;
-  }
-  const float over_p = 1 / (2 * P * P * (P * P - Q * Q)), over_q = 1 / (2 * Q * Q * (Q * Q - P * P));
-  vec even_p = g[0] + P * P * g[2], even_q = g[0] + Q * Q * g[2];
-  u[0] = g[0] * (1 / (P * P * Q * Q));
-  u[1] = (even_p + P * g[1]) * over_p, u[2] = (even_p - P * g[1]) * over_p;
-  u[3] = (even_q + Q * g[1]) * over_q, u[4] = (even_q - Q * g[1]) * over_q;
-}
-
 // An output pixel. A tile is known by its first one.
 typedef struct {
   i64 image, z, y, x;
 } Position;
 
 // The tiles along one axis. With dilation, `gap` of them interleave, and the next so many start after those.
-INLINE i64 tiles_along(i64 length, i64 side, i64 gap) {
-  return length / (side * gap) * gap + smaller(length % (side * gap), gap);
+INLINE i64 tiles_along(i64 length, i64 size, i64 gap) {
+  return length / (size * gap) * gap + smaller(length % (size * gap), gap);
 }
-INLINE i64 tile_start(i64 index, i64 side, i64 gap) { return index / gap * side * gap + index % gap; }
+INLINE i64 tile_start(i64 index, i64 size, i64 gap) { return index / gap * size * gap + index % gap; }
 
 // Return the input pixel that one tap reads for an output pixel. It may lie in the padding.
 INLINE Position read_by(const Winograd *w, Position pixel, Extent tap) {
@@ -115,9 +85,9 @@ INLINE Position read_by(const Winograd *w, Position pixel, Extent tap) {
 }
 
 // Transform the inputs from `first` on, for all input channels, into `planes`, which lie `stride` floats apart.
-INLINE void read_tile(const int tall, const int side, const Winograd *w, View in, Position first, float *planes,
-                      i64 stride) {
-  const int down = span_of(tall), across = span_of(side);
+INLINE void read_tile(const int tile_height, const int tile_width, const Winograd *w, View in, Position first,
+                      float *planes, i64 stride) {
+  const int down = span_of(tile_height), across = span_of(tile_width);
   const float *pixels[6][6];
   UNROLL for (int i = 0; i < down; i++) {
     i64 z = first.z, y = first.y + i * w->dilation.height;
@@ -132,14 +102,14 @@ INLINE void read_tile(const int tall, const int side, const Winograd *w, View in
     vec half[6][6], d[6], r[6];
     for (int i = 0; i < down; i++) {
       UNROLL for (int j = 0; j < across; j++) d[j] = load(pixels[i][j] + c);
-      transform_input(side, d, r);
+      transform_input(tile_width, d, r);
       UNROLL for (int j = 0; j < across; j++) {
-        if (tall == 1) store(planes + j * stride + c, r[j]);
+        if (tile_height == 1) store(planes + j * stride + c, r[j]);
         half[j][i] = r[j];
       }
     }
-    for (int j = 0; tall > 1 && j < across; j++) {
-      transform_input(tall, half[j], r);
+    for (int j = 0; tile_height > 1 && j < across; j++) {
+      transform_input(tile_height, half[j], r);
       UNROLL for (int i = 0; i < down; i++) store(planes + (j * down + i) * stride + c, r[i]);
     }
   }
@@ -147,19 +117,20 @@ INLINE void read_tile(const int tall, const int side, const Winograd *w, View in
 
 // Transform one vector of a tile's planes along the first axis. Returns the size of a typical result for each channel,
 // which is NaN where a result may not be finite.
-INLINE vec transform_columns(const int tall, const int side, const float *planes, i64 stride, vec half[4][6]) {
-  const int down = span_of(tall);
+INLINE vec transform_columns(const int tile_height, const int tile_width, const float *planes, i64 stride,
+                             vec half[4][6]) {
+  const int down = span_of(tile_height);
   vec m[6], y[4], total = splat(0.0f);
-  for (int j = 0; j < span_of(side); j++) {
+  for (int j = 0; j < span_of(tile_width); j++) {
     UNROLL for (int i = 0; i < down; i++) m[i] = in_register(load(planes + (j * down + i) * stride));
     vec sum = absolute(m[0]);
     UNROLL for (int i = 1; i < down; i++) sum += absolute(m[i]);
     total += sum;
-    transform_output(tall, m, y);
-    UNROLL for (int i = 0; i < tall; i++) half[i][j] = y[i];
+    transform_output(tile_height, m, y);
+    UNROLL for (int i = 0; i < tile_height; i++) half[i][j] = y[i];
   }
   // The divisors are those of random data. No result is 16 times the total.
-  return total * (tall == 1 ? 1.0f / 6 : tall == 2 ? 1.0f / 7 : 1.0f / 40) + total * 16.0f * 0.0f;
+  return total * (tile_height == 1 ? 1.0f / 6 : tile_height == 2 ? 1.0f / 7 : 1.0f / 40) + total * 16.0f * 0.0f;
 }
 
 INLINE mask is_below(vec size, vec limit) { return ~(size >= limit); }  // NaN counts as below
@@ -177,14 +148,14 @@ INLINE int any_or_most(mask any, mask most, vec typical) {
 static __attribute__((noinline)) unsigned swamped_pixels(const Winograd *w, const float *planes, i64 stride, i64 height,
                                                          i64 width) {
   vec half[4][6], y[4][4], small_count = splat(0.0f);
-  vec typical = w->tall == 1   ? transform_columns(1, 4, planes, stride, half)
-                : w->tall == 2 ? transform_columns(2, 2, planes, stride, half)
-                               : transform_columns(4, 4, planes, stride, half);
-  const i64 steps = pixels_in(pieces_of(w->tall, w->kernel)) * w->inputs;
+  vec typical = w->tile_height == 1   ? transform_columns(1, 4, planes, stride, half)
+                : w->tile_height == 2 ? transform_columns(2, 2, planes, stride, half)
+                                      : transform_columns(4, 4, planes, stride, half);
+  const i64 steps = pixels_in(pieces_of(w->tile_height, w->kernel)) * w->inputs;
   // Six standard deviations of the measured error, which grows with the length of the sums.
   vec noise = typical * (1e-6f * (4 + 0.75f * sqrtf((float)steps))), small = typical * SMALL;
   for (i64 i = 0; i < height; i++) {
-    w->side == 2 ? transform_output(2, half[i], y[i]) : transform_output(4, half[i], y[i]);
+    w->tile_width == 2 ? transform_output(2, half[i], y[i]) : transform_output(4, half[i], y[i]);
     for (i64 j = 0; j < width; j++) small_count += choose(absolute(y[i][j]) < small, splat(1.0f), splat(0.0f));
   }
   vec limit = choose(small_count >= 4.0f, small, noise);
@@ -199,10 +170,10 @@ static __attribute__((noinline)) unsigned swamped_pixels(const Winograd *w, cons
 }
 
 // Transform one tile's planes back, for the output vectors from `begin` to `end`. Returns its swamped_pixels.
-INLINE unsigned write_tile(const int tall, const int side, const Call *call, const Winograd *w, Position tile,
-                           const float *planes, i64 stride, i64 begin, i64 end) {
+INLINE unsigned write_tile(const int tile_height, const int tile_width, const Call *call, const Winograd *w,
+                           Position tile, const float *planes, i64 stride, i64 begin, i64 end) {
   const int kind = (int)w->activation.kind;
-  i64 height = tall, width = side;
+  i64 height = tile_height, width = tile_width;
   while (tile.y + (height - 1) * w->dilation.height >= w->out.height) height--;
   while (tile.x + (width - 1) * w->dilation.width >= w->out.width) width--;
   i64 pixel = (tile.z * w->out.height + tile.y) * w->out.width + tile.x, row_pixels = w->dilation.height * w->out.width;
@@ -216,10 +187,10 @@ INLINE unsigned write_tile(const int tall, const int side, const Call *call, con
   for (i64 v = begin; v < end; v++, planes += LANES) {
     i64 c = vector_start(v, w->outputs);
     vec half[4][6], y[4], bias = load(w->bias + c);
-    vec typical = transform_columns(tall, side, planes, stride, half), least = typical;
+    vec typical = transform_columns(tile_height, tile_width, planes, stride, half), least = typical;
     for (int i = 0; i < height; i++) {
-      transform_output(side, half[i], y);
-      UNROLL for (int j = 0; j < side; j++) {
+      transform_output(tile_width, half[i], y);
+      UNROLL for (int j = 0; j < tile_width; j++) {
         if (j >= width) break;
         least = at_most(absolute(y[j]), least);
         vec value = y[j] + bias;
@@ -292,10 +263,12 @@ static int counts(const Winograd *w) {
   return sum_lanes(absolute(fraction)) == 0 && sum_lanes(absolute(some)) > 0;
 }
 
-INLINE void convolve_tiles(const int tall, const int side, const Call *call, const Winograd *w, i64 task, i64 worker) {
-  const i64 planes = planes_in(tall, side);
-  const Extent gap = w->dilation, pieces = pieces_of(tall, w->kernel);
-  i64 across = tiles_along(w->out.width, side, gap.width), down = tiles_along(w->out.height, tall, gap.height);
+INLINE void convolve_tiles(const int tile_height, const int tile_width, const Call *call, const Winograd *w, i64 task,
+                           i64 worker) {
+  const i64 planes = planes_in(tile_height, tile_width);
+  const Extent gap = w->dilation, pieces = pieces_of(tile_height, w->kernel);
+  i64 across = tiles_along(w->out.width, tile_width, gap.width),
+      down = tiles_along(w->out.height, tile_height, gap.height);
   i64 total = call->images * w->out.depth * down * across, blocks = divide_up(total, w->block);
   i64 first = task % blocks * w->block, count = smaller(w->block, total - first), part = task / blocks;
   i64 vectors = divide_up(w->outputs, LANES), units = units_in(vectors), depth = pixels_in(pieces) * w->inputs;
@@ -309,21 +282,21 @@ INLINE void convolve_tiles(const int tall, const int side, const Call *call, con
   float *out[MOST_TILES];
   for (i64 t = 0; t < count; t++) {
     i64 row = (first + t) / across, slice = row / down;
-    tiles[t] = (Position){slice / w->out.depth, slice % w->out.depth, tile_start(row % down, tall, gap.height),
-                          tile_start((first + t) % across, side, gap.width)};
+    tiles[t] = (Position){slice / w->out.depth, slice % w->out.depth, tile_start(row % down, tile_height, gap.height),
+                          tile_start((first + t) % across, tile_width, gap.width)};
     rows[t] = in_planes + t * depth;
     out[t] = out_planes + t * width;
     float *piece = in_planes + t * depth;
     for (Extent tap = {0}; tap.depth < pieces.depth; tap.depth++) {
       for (tap.height = 0; tap.height < pieces.height; tap.height++) {
         for (tap.width = 0; tap.width < 3 * pieces.width; tap.width += 3, piece += w->inputs) {
-          read_tile(tall, side, w, call->in, read_by(w, tiles[t], tap), piece, in_stride);
+          read_tile(tile_height, tile_width, w, call->in, read_by(w, tiles[t], tap), piece, in_stride);
         }
       }
     }
   }
 
-  const unsigned always = counts(w) ? (tall == 1 ? 0xf : tall == 2 ? 0x33 : 0xffff) : 0;
+  const unsigned always = counts(w) ? (tile_height == 1 ? 0xf : tile_height == 2 ? 0x33 : 0xffff) : 0;
   Product p = {.rows = rows, .count = count, .taps = 1, .depth = depth, .out = out, .lanes = LANES};
   for (i64 unit = units * part / w->parts, stop = units * (part + 1) / w->parts; unit < stop; unit += w->chunk) {
     i64 begin = unit_start(unit, vectors), end = unit_start(smaller(unit + w->chunk, stop), vectors);
@@ -343,13 +316,13 @@ INLINE void convolve_tiles(const int tall, const int side, const Call *call, con
     Position swamped[MOST_SWAMPED];
     for (i64 t = 0, found = 0; t < count; t++) {
       Position tile = tiles[t];
-      unsigned set = always | write_tile(tall, side, call, w, tile, out[t], out_stride, begin, end);
+      unsigned set = always | write_tile(tile_height, tile_width, call, w, tile, out[t], out_stride, begin, end);
       for (; set; set &= set - 1) {
         int bit = __builtin_ctz(set);
         Position pixel = {tile.image, tile.z, tile.y + bit / 4 * gap.height, tile.x + bit % 4 * gap.width};
         if (pixel.y < w->out.height && pixel.x < w->out.width) swamped[found++] = pixel;
       }
-      if (found && (found + tall * side > MOST_SWAMPED || t == count - 1)) {
+      if (found && (found + tile_height * tile_width > MOST_SWAMPED || t == count - 1)) {
         convolve_directly(call, w, swamped, found, begin, end);
         found = 0;
       }
@@ -358,8 +331,8 @@ INLINE void convolve_tiles(const int tall, const int side, const Call *call, con
 }
 
 INLINE i64 tasks_for_a_group(const Call *call, const Winograd *w) {
-  i64 tiles = call->images * w->out.depth * tiles_along(w->out.height, w->tall, w->dilation.height) *
-              tiles_along(w->out.width, w->side, w->dilation.width);
+  i64 tiles = call->images * w->out.depth * tiles_along(w->out.height, w->tile_height, w->dilation.height) *
+              tiles_along(w->out.width, w->tile_width, w->dilation.width);
   return divide_up(tiles, w->block) * w->parts;
 }
 
@@ -373,11 +346,12 @@ static void convolve_block(const void *context, i64 task, i64 worker) {
   if (call.second.data) call.second.data += group * w.outputs;
   w.bias += group * w.outputs;
   i64 tap_size = w.inputs * divide_up(w.outputs, LANES) * LANES;
-  w.weights += group * planes_in(w.tall, w.side) * pixels_in(pieces_of(w.tall, w.kernel)) * tap_size;
+  w.weights +=
+      group * planes_in(w.tile_height, w.tile_width) * pixels_in(pieces_of(w.tile_height, w.kernel)) * tap_size;
   w.packed += group * pixels_in(w.kernel) * tap_size;
-  if (w.tall == 1) {
+  if (w.tile_height == 1) {
     convolve_tiles(1, 4, &call, &w, task % tasks, worker);
-  } else if (w.tall == 2) {
+  } else if (w.tile_height == 2) {
     convolve_tiles(2, 2, &call, &w, task % tasks, worker);
   } else {
     convolve_tiles(4, 4, &call, &w, task % tasks, worker);
@@ -388,62 +362,6 @@ EXPORT void al_winograd(const Call *call, const Winograd *w) {
   run_tasks(call, w, call->threads, w->groups * tasks_for_a_group(call, w), convolve_block);
 }
 
-// Transform weights that pack.c has packed. A panel's [tap][input] becomes [plane][piece][input].
-typedef struct {
-  float *transformed;
-  const float *packed;
-  i64 tall, side;
-  Extent kernel;
-  i64 groups, inputs, outputs;
-} WinogradWeights;
-
-INLINE void transform_panel(const int tall, const int side, const WinogradWeights *w, const float *from, float *to,
-                            i64 width) {
-  const int rows = tall == 1 ? 1 : 3, down = span_of(tall);
-  const Extent pieces = pieces_of(tall, w->kernel);
-  const i64 tap = w->inputs * width * LANES, plane = pixels_in(pieces) * tap, row = w->kernel.width;
-  for (i64 k = 0; k < pixels_in(pieces); k++) {
-    const i64 column = k % pieces.width * 3, first = k / pieces.width * rows * row + column;
-    for (i64 at = 0; at < tap; at += LANES) {
-      vec half[6][3], g[3], u[6];
-      UNROLL for (int i = 0; i < rows; i++) {
-        UNROLL for (int j = 0; j < 3; j++) {
-          g[j] = tall > 1 || column + j < row ? load(from + (first + i * 3 + j) * tap + at) : splat(0.0f);
-        }
-        transform_kernel(side, g, u);
-        UNROLL for (int j = 0; j < side + 2; j++) half[j][i] = u[j];
-      }
-      for (int j = 0; j < side + 2; j++) {
-        transform_kernel(tall, half[j], u);
-        UNROLL for (int i = 0; i < down; i++) store(to + (j * down + i) * plane + k * tap + at, u[i]);
-      }
-    }
-  }
-}
-
-static void transform_unit(const void *arguments, i64 task, i64 worker) {
-  (void)worker;
-  const WinogradWeights *w = arguments;
-  i64 vectors = divide_up(w->outputs, LANES), group = task / units_in(vectors), unit = task % units_in(vectors);
-  for (i64 v = unit_start(unit, vectors); v < unit_start(unit + 1, vectors); v += panel_width(vectors - v)) {
-    const i64 at = (group * vectors + v) * w->inputs * LANES, width = panel_width(vectors - v);
-    const float *from = w->packed + at * pixels_in(w->kernel);
-    float *to = w->transformed + at * planes_in(w->tall, w->side) * pixels_in(pieces_of(w->tall, w->kernel));
-    if (w->tall == 1) {
-      transform_panel(1, 4, w, from, to, width);
-    } else if (w->tall == 2) {
-      transform_panel(2, 2, w, from, to, width);
-    } else {
-      transform_panel(4, 4, w, from, to, width);
-    }
-  }
-}
-
-EXPORT void al_winograd_weights(const WinogradWeights *w, Workspace *workspace) {
-  parallel(workspace->threads, w->groups * units_in(divide_up(w->outputs, LANES)), transform_unit, w);
-}
-
 EXPORT_SIZE(Winograd);
-EXPORT_SIZE(WinogradWeights);
 EXPORT_VALUE(MOST_TILES);
 EXPORT_VALUE(GAP);
