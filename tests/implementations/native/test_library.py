@@ -42,6 +42,7 @@ def test_a_build_that_disagrees_about_a_size_or_a_limit_is_refused(name, monkeyp
 
 def test_each_struct_has_the_fields_of_the_c_in_their_order():
     source = re.sub("//.*", "", "".join(path.read_text() for path in library._SOURCES.rglob("*.[ch]")))
+    source = re.sub(r"union {\s*struct {[^}]*};([^}]*)};", r"\1", source)  # other names for an array's items
     structs = re.findall(r"typedef struct {([^}]*)} (\w+);", source)
     bodies = {name: body for body, name in structs}
     assert len(bodies) == len(structs), "two structs have one name"
