@@ -29,8 +29,12 @@ def _find(path: str) -> Any:
 
 def kernel(name: str) -> Any:
     """Return an operator such as ``mkldnn._convolution_pointwise.binary``, or None where this build lacks it."""
-    found = _find(f"ops.{name}")
-    return getattr(found, "_op", found)  # without its Python wrapper
+    return without_wrapper(_find(f"ops.{name}"))
+
+
+def without_wrapper(overload: Any) -> Any:
+    """Return the builtin function behind one of ``torch.ops``, which is quicker to call."""
+    return getattr(overload, "_op", overload)
 
 
 def onednn_supports(dtype: torch.dtype) -> bool:
@@ -200,6 +204,11 @@ def dispatch_mode_class() -> Any:
 def default_arguments(overload: Any) -> dict[str, Any]:
     """Return the names of an aten operator's arguments, in order, each with its default or None."""
     return {argument.name: argument.default_value for argument in overload._schema.arguments}
+
+
+def writes_an_argument(overload: Any) -> bool:
+    """Return whether an aten operator's schema says that it works in place, or has ``out`` arguments."""
+    return overload._schema.is_mutable
 
 
 is_profiling: Callable[[], bool] = _find("_C._autograd._profiler_enabled")  # on this thread

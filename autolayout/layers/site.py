@@ -42,6 +42,17 @@ def _look_up(module: Any, owners: list[str], name: str) -> Any:
     return getattr(module, name)
 
 
+def attribute_reader(root: nn.Module, path: str) -> Callable[[], Any]:
+    """Return a function that looks an attribute up from the root, on every call."""
+    *owners, name = path.split(".")
+    module: Any = root
+    for owner in owners:
+        module = module._modules.get(owner)
+        if module is None:
+            return functools.partial(operator.attrgetter(path), root)
+    return functools.partial(_look_up, root, owners, name)
+
+
 class Site:
     """One occurrence of the layers that an implementation replaces, as its ``check`` and ``build`` see it.
 
@@ -105,25 +116,15 @@ class Site:
             for path, module in zip(self._match.modules, self.modules, strict=True)
             for name, _ in (*module.named_parameters(), *module.named_buffers())
         ]
-        sources = [(path.rpartition(".")[0], self._attribute(path)) for path in paths]
+        sources = [(path.rpartition(".")[0], attribute_reader(self._root, path)) for path in paths]
         return self.cache_section.add(PrepackedWeight(lambda *_: derive(), sources))
-
-    def _attribute(self, path: str) -> Callable[[], Any]:
-        """Return a function that looks an attribute up from the root, on every call."""
-        *owners, name = path.split(".")
-        module: Any = self._root
-        for owner in owners:
-            module = module._modules.get(owner)
-            if module is None:
-                return functools.partial(operator.attrgetter(path), self._root)
-        return functools.partial(_look_up, self._root, owners, name)
 
     def reader(self, value: Any) -> Callable[[], Any]:
         """Return a function that gives the present value of a constant node, or of a literal."""
         if not isinstance(value, fx.Node):
             return lambda: value
         if value.op == "get_attr":
-            return self._attribute(str(value.target))
+            return attribute_reader(self._root, str(value.target))
         return compile_nodes(self._partition.analysis, [], [], value, self._root)
 
     def derived(
@@ -185,7 +186,8 @@ class Site:
         paths = [str(n.target) for n in with_ancestors(analysis, fixed) if n.op == "get_attr" and tensor_meta(n)]
         owners = [(path.rpartition(".")[0], path.rpartition(".")[2]) for path in paths]
         return any(
-            name in getattr(self._attribute(owner)() if owner else self._root, "__dict__", ()) for owner, name in owners
+            name in getattr(attribute_reader(self._root, owner)() if owner else self._root, "__dict__", ())
+            for owner, name in owners
         )
 
     def owns(self, value: fx.Node) -> bool:

@@ -15,7 +15,7 @@ from autolayout.layers import candidates, rules
 from autolayout.layers.code import Named, copy_node, with_ancestors
 from autolayout.layers.partition import Layer, Partition
 from autolayout.plan.records import AS_WRITTEN, CHANNELS_LAST, ORIGINAL, TORCH, Choice, Choices
-from autolayout.rewrite import fusion, growing_cats
+from autolayout.rewrite import fusion, growing_cats, taping
 from autolayout.weights.cache import CacheMode, Section, WeightCache
 
 _TO_CHANNELS_LAST = Named("to_channels_last", to_channels_last)
@@ -217,4 +217,5 @@ def emit(
         growing_cats.extend_earlier_cats(graph, partition, choices)
     if joins:
         fusion.join_all(graph, partition)
+        taping.join_all(graph, partition, choices, root)
     return Emitted(graph, emitter.cache, emitter.conversions)

@@ -79,7 +79,11 @@ def may_follow(node: fx.Node, members: dict[fx.Node, None], partition: Partition
     if not layer.shape_only:
         is_free = layer.barrier is None or not layer.barrier.final
         return is_free and (kind(node) in _MOVES or _is_idle_cast(node, layer))
-    # Its result must depend on its arguments alone, since it may be computed once for many calls.
+    return is_arithmetic_on_sizes(node)
+
+
+def is_arithmetic_on_sizes(node: fx.Node) -> bool:
+    """Return whether a node that reads no tensor's values depends on its arguments alone, and so can be run once."""
     return (
         kind(node) in SIZE_READS
         or node.target in _ARITHMETIC

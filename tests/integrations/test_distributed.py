@@ -16,7 +16,7 @@ from torch import distributed as dist
 from torch import nn
 
 import autolayout
-from tests.support import Between, Net, assert_close, assert_fast, conv, forced, image, operators
+from tests.support import Between, Net, assert_close, assert_fast, conv, forced, image, layers_of, operators
 
 
 def shared_plan(model, sample):
@@ -44,8 +44,8 @@ def ddp():
     model = Net()
     twin, fast = copy.deepcopy(model), shared_plan(model, image())
     codes = [None, None]
-    dist.all_gather_object(codes, fast.code)
-    assert codes[0] == codes[1] and "linear_conv" in fast.code
+    dist.all_gather_object(codes, (fast.code, [layer["implementation"] for layer in layers_of(fast)]))
+    assert codes[0] == codes[1] and "linear_conv" in codes[0][1]
     assert_close(*(train(nn.parallel.DistributedDataParallel(m)) for m in (fast, twin)), 1e-3)
     assert autolayout.fallbacks(fast) == {}
 

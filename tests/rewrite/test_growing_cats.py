@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from autolayout.rewrite import taping
 from tests.support import assert_close, assert_fast, forced
 
 
@@ -31,7 +32,8 @@ BETWEEN = {
 
 
 @pytest.mark.parametrize("between", BETWEEN)
-def test_a_cat_extends_the_one_before_it_unless_that_would_show(between):
+def test_a_cat_extends_the_one_before_it_unless_that_would_show(between, monkeypatch):
+    monkeypatch.setattr(taping, "join_all", lambda *_: None)  # which would hide the cats
     model, x = Dense(BETWEEN[between]), torch.randn(2, 8, 6, 6)
     twin, fast = copy.deepcopy(model), forced(model, x)
 

@@ -7,14 +7,17 @@ The library exports the size of each struct and the value of each constant, and 
 from __future__ import annotations
 
 import ctypes
+import functools
 from typing import Any
 
+from autolayout.implementations.native import recorder
 from autolayout.implementations.patterns.epilogue import Epilogue
 from autolayout.implementations.patterns.geometry import Geometry
 
 Struct = ctypes.Structure
 EXPECTED: dict[str, int] = {}  # by the name of the C's symbol
 _TYPES: dict[str, Any] = {"i64": ctypes.c_int64, "double": ctypes.c_double, "pointer": ctypes.c_void_p}
+_TYPES["table"] = ctypes.c_uint64  # the address of memory that a plan owns, and that is the same in every call
 
 
 def _struct(name: str, *declarations: str) -> Any:
@@ -151,11 +154,17 @@ Norm = _struct(
     "pointer x", "i64 x_stride", "pointer weight bias slope statistics",
 )
 NormForward = _struct(
-    "NormForward", "Norm norm", "pointer residual", "i64 residual_stride", "pointer running_mean running_var y"
+    "NormForward", "Norm norm", "pointer residual", "i64 residual_stride",
+    "pointer running_mean running_var y kept_bias",
 )
 NormBackward = _struct(
     "NormBackward", "Norm norm", "pointer grad", "i64 grad_stride", "pointer y dx dz dweight dbias dslope"
 )
+OWN_WORDS = _constant("OWN_WORDS", recorder.OWN_WORDS)
+Pointer = _struct("Pointer", "i64 word base offset")
+LaunchHeader = _struct("LaunchHeader", "table kernel", "i64 pointers words")
+Launches = _struct("Launches", "pointer next end bases")
+Picking = _struct("Picking", "pointer out source", "table offsets", "i64 count")
 Phases = _struct("Phases", "i64 count", "pointer packs")
 Matrix = _struct("Matrix", "i64 inputs outputs", "pointer starts sources weights")
 Resample = _struct(
@@ -168,12 +177,22 @@ Scale = _struct(
 Tap = _struct("Tap", "i64 depth height width index")
 WeightGradient = _struct(
     "WeightGradient", "Window window",
-    "i64 groups outputs inputs output_block input_block parts step winograd tap_count", "pointer taps x",
+    "i64 groups outputs inputs output_block input_block parts step winograd tap_count", "table taps", "pointer x",
     "i64 x_stride", "pointer grad", "i64 grad_stride", "pointer dweight",
 )
 # fmt: on
 
 NO_ACTIVATION = Activation()
+
+
+@functools.cache
+def pointer_words(struct: Any) -> list[int]:
+    """Return where a struct has pointers, in words of 8 bytes."""
+    words = []
+    for name, kind in struct._fields_:
+        inner = pointer_words(kind) if hasattr(kind, "_fields_") else [0] * (kind is ctypes.c_void_p)
+        words += [getattr(struct, name).offset // 8 + word for word in inner]
+    return words
 
 
 def activation(epilogue: Epilogue) -> Struct:

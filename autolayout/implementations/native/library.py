@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import logging
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from autolayout.implementations.native import abi, tensors
+from autolayout.implementations.native import abi, recorder, tensors
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +123,8 @@ class _Scratch:
     """Memory that is kept between calls, since fresh pages are slow to touch. Its address never outlives it."""
 
     def __init__(self, floats: int) -> None:
-        self._memory = tensors.empty(floats)
+        with recorder.unrecorded():
+            self._memory = tensors.empty(floats)
         self.workspace = abi.Workspace(memory=self._memory.data_ptr(), size=floats)
         self.floats, self.address = floats, self._memory.data_ptr()
 
@@ -147,11 +149,21 @@ def release_scratch() -> None:
     _local.scratch = None
 
 
-def call(name: str, arguments: abi.Struct, floats: int = 0) -> None:
-    """Run a kernel on torch's threads, with as much scratch memory as it asks for, and at least ``floats``."""
+def call(name: str, arguments: abi.Struct, owner: Any = None) -> None:
+    """Run a kernel on torch's threads. ``owner`` keeps alive the tables that the arguments point at."""
+    if (notes := recorder.active()) is not None:
+        words = array.array("Q", bytes(arguments))
+        places = [word for word in abi.pointer_words(type(arguments)) if words[word]]
+        launch = recorder.Launch(name, words, [(word, base, 0) for base, word in enumerate(places)], owner)
+        notes.note_launches([launch], [words[word] for word in places])
+    call_unrecorded(name, arguments)
+
+
+def call_unrecorded(name: str, arguments: abi.Struct, floats: int = 0) -> None:
+    """Run a kernel with as much scratch memory as it asks for, and at least ``floats``."""
     memory = scratch(floats)
     workspace = memory.workspace
     workspace.needed, workspace.threads = 0, torch.get_num_threads()
     function(name)(ctypes.addressof(arguments), ctypes.addressof(workspace))
     if workspace.needed > memory.floats:
-        call(name, arguments, workspace.needed)
+        call_unrecorded(name, arguments, workspace.needed)

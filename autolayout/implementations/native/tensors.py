@@ -15,6 +15,7 @@ import torch
 from autolayout import devices, private
 from autolayout.core.arguments import PLAIN_TENSORS
 from autolayout.core.layout import channels_last, dense_strides, span_of
+from autolayout.implementations.native import recorder
 
 # A region takes these too, as float32 copies: masks, and what autocast makes.
 CONVERTIBLE = (torch.float32, torch.bool, torch.bfloat16, torch.float16)
@@ -107,12 +108,20 @@ def known_address(tensor: torch.Tensor | None) -> int | None:
 
 def empty(*shape: int) -> torch.Tensor:
     """Return a new contiguous tensor."""
-    return private.empty_strided_cpu(*_dense_layout(shape, False), torch.float32)
+    return empty_strided(*_dense_layout(shape, False))
 
 
 def empty_image(shape: tuple[int, ...]) -> torch.Tensor:
     """Return a new channels_last tensor."""
-    return private.empty_strided_cpu(*_dense_layout(shape, True), torch.float32)
+    return empty_strided(*_dense_layout(shape, True))
+
+
+def empty_strided(shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    """Return a new tensor."""
+    tensor = private.empty_strided_cpu(shape, strides, torch.float32)
+    if (notes := recorder.active()) is not None:
+        notes.note_allocation(tensor)
+    return tensor
 
 
 @functools.lru_cache(maxsize=1024)

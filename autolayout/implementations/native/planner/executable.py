@@ -10,12 +10,13 @@ from collections.abc import Sequence
 import torch
 
 from autolayout import private
-from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native import abi, library, recorder, tensors
 from autolayout.implementations.native.planner import bands, broadcasting, elementwise, memory, strided
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.calls import KernelCall, WorkSize
 from autolayout.implementations.native.planner.strided import Computed
 from autolayout.implementations.native.planner.values import IMAGE, PIXEL, Buffer, Place, divide_up, round_up
+from autolayout.implementations.native.recorder import Launch
 
 _WAVE_FLOATS = 8 << 20  # images in flight share 32 MiB of arena, so that a large batch still works in the cache
 _KEPT_FLOATS = 64 << 20  # a larger arena than 256 MiB is freed after its call
@@ -27,11 +28,25 @@ class _Arenas(list):
 
     __slots__ = ("__weakref__",)
 
+    def take(self, floats: int) -> torch.Tensor:
+        """Return an arena with at least so many floats."""
+        try:
+            arena = self.pop()
+        except IndexError:
+            arena = None
+        if arena is None or arena.numel() < floats:
+            arena = private.empty_strided_cpu((floats,), (1,), torch.float32)
+        return arena
+
+    def give_back(self, arena: torch.Tensor) -> None:
+        if arena.numel() <= _KEPT_FLOATS:
+            self.append(arena)
+
 
 _arenas: weakref.WeakValueDictionary[None, _Arenas] = weakref.WeakValueDictionary()
 
 
-def shared_arenas() -> list[torch.Tensor]:
+def shared_arenas() -> _Arenas:
     """Return the process's pool of arenas. It is freed when nothing refers to it any more."""
     return _arenas.setdefault(None, _Arenas())
 
@@ -136,6 +151,19 @@ class Executable:
         self.nbytes = len(self._code) + sum(table.nbytes for table in builder.kept)
         builder.calls.clear()  # they refer to the builder, and that cycle would delay freeing tables and weights
 
+    def as_launch(self, arena_start: int = 0) -> tuple[Launch, tuple]:
+        """Return it as a Launch, and the shape and strides of its one output. It must be right for any numbers.
+
+        The launch's bases are the inputs and then the output. It uses the arena from ``arena_start`` floats on.
+        """
+        ((shape, strides, _),), count = self._allocations, len(self._is_read) + 1
+        assert self._is_direct
+        words = array.array("Q", [abi.FIRST_TENSOR + count, *[0] * (abi.FIRST_TENSOR + count)])
+        words.frombytes(self._code)
+        pointers = [(1 + abi.FIRST_TENSOR + base, base, 0) for base in range(count)]
+        pointers.append((1 + abi.ARENA, recorder.ARENA, 4 * arena_start))
+        return Launch("al_run_launch", words, pointers, self._tables, arena_start + self._floats), (shape, strides)
+
     def __call__(self, inputs: Sequence[torch.Tensor], live_records: int = 0) -> list[torch.Tensor] | None:
         """Return the outputs, or None if a kernel that is right for finite numbers only met another.
 
@@ -147,17 +175,11 @@ class Executable:
     def run(self, addresses: list[int], live_records: int = 0) -> list[torch.Tensor] | None:
         """Do the same, given the addresses of float32 inputs that the caller has checked."""
         made = [private.empty_strided_cpu(shape, strides, torch.float32) for shape, strides, _ in self._allocations]
-        try:
-            arena = self._arenas.pop()
-        except IndexError:
-            arena = None
-        if arena is None or arena.numel() < self._floats:
-            arena = tensors.empty(self._floats)
+        arena = self._arenas.take(self._floats)
         # In the order of abi.ABSOLUTE, ARENA, LIVE_WEIGHTS and FIRST_TENSOR.
         bases = array.array("Q", [0, arena.data_ptr(), live_records, *addresses, *map(torch.Tensor.data_ptr, made)])
         not_finite = library.function("al_run", ctypes.c_int64)(self._code, bases.buffer_info()[0])
-        if arena.numel() <= _KEPT_FLOATS:
-            self._arenas.append(arena)
+        self._arenas.give_back(arena)
         if not_finite:
             return None
         if self._rounds:

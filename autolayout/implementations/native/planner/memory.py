@@ -63,6 +63,21 @@ def _are_side_by_side(parts: list[Buffer]) -> bool:
     return True
 
 
+def place(pieces: list[tuple[int, int, int]]) -> tuple[list[int], int]:
+    """Return where some pieces of memory start, and the total size, given each one's first use, last use and size."""
+    live: list[tuple[int, int, int]] = []  # start, end and last use, by start
+    starts, total = [0] * len(pieces), 0
+    for index, (first, last, size) in sorted(enumerate(pieces), key=lambda piece: piece[1][0]):
+        live, start = [span for span in live if span[2] >= first], 0
+        for begin, end, _ in live:
+            if begin - start >= size:
+                break
+            start = end
+        bisect.insort(live, (start, start + size, last))
+        starts[index], total = start, max(total, start + size)
+    return starts, total
+
+
 def lay_out_arena(calls: list[KernelCall]) -> int:
     """Give a place in the arena to each buffer that has none, reusing the memory of those that are no longer read.
 
@@ -76,20 +91,9 @@ def lay_out_arena(calls: list[KernelCall]) -> int:
             if buffer is not None and (root := buffer.root()[0]).place is None:
                 first_use.setdefault(root, index)
                 last_use[root] = index
-    live: list[tuple[int, int, int]] = []  # start, end and last use, by start
-    found, total = [], 0
-    for buffer, last in last_use.items():
-        # Pixels a multiple of 1 KiB apart would crowd into the same few cache sets.
-        pixel_stride = buffer.channels + LINE if buffer.channels % 256 == 0 else buffer.channels
-        size, first, start = round_up(buffer.pixels * pixel_stride, LINE), first_use[buffer], 0
-        live = [span for span in live if span[2] >= first]
-        for begin, end, _ in live:
-            if begin - start >= size:
-                break
-            start = end
-        bisect.insort(live, (start, start + size, last))
-        found.append((buffer, start, pixel_stride))
-        total = max(total, start + size)
-    for buffer, start, pixel_stride in found:
-        buffer.place = (abi.ARENA, 4 * start, total, pixel_stride)
+    # Pixels a multiple of 1 KiB apart would crowd into the same few cache sets.
+    strides = {buffer: buffer.channels + LINE * (buffer.channels % 256 == 0) for buffer in last_use}
+    starts, total = place([(first_use[b], last_use[b], round_up(b.pixels * strides[b], LINE)) for b in last_use])
+    for buffer, start in zip(last_use, starts, strict=True):
+        buffer.place = (abi.ARENA, 4 * start, total, strides[buffer])
     return total

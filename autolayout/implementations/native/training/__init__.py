@@ -12,12 +12,12 @@ from autolayout.implementations.native.training import (
     linear,
     max_pool,
     norm,
-    pixel_shuffle,
     resample,
+    shuffles,
 )
 
 
 def add_entries() -> None:
     """Register them, from the least preferred to the most."""
-    for family in (activation, excitation, pixel_shuffle, resample, max_pool, norm, linear, depthwise, convolution):
+    for family in (activation, excitation, shuffles, resample, max_pool, norm, linear, depthwise, convolution):
         family.add_entries()

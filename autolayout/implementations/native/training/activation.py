@@ -34,7 +34,7 @@ def _row_shape(x: torch.Tensor) -> tuple[int, int]:
 
 def forward(activation: abi.Struct, x: torch.Tensor) -> torch.Tensor:
     """Return the activation of a dense tensor, with the same strides."""
-    y = torch.empty_like(x)
+    y = tensors.empty_strided(tuple(x.shape), x.stride())
     call = abi.Activate(rows=x.numel(), channels=1, activation=activation, x=address(x), result=y.data_ptr())
     library.call("al_train_activation", call)
     return y
@@ -83,8 +83,8 @@ class NativeActivation(torch.autograd.Function):
         if not (is_ordinary_backward(grad) and _fits(x) and x.shape == grad.shape):
             return *torch_gradients(epilogue.apply, (x,), (True,), grad), None, None
         if grad.stride() != x.stride():
-            grad = torch.empty_like(x).copy_(grad)
-        dx, (rows, length) = torch.empty_like(x), _row_shape(x)
+            grad = tensors.empty_strided(tuple(x.shape), x.stride()).copy_(grad)
+        dx, (rows, length) = tensors.empty_strided(tuple(x.shape), x.stride()), _row_shape(x)
         call = abi.Activate(rows=rows, channels=length, activation=activation, x=address(x), result=dx.data_ptr())
         call.grad, call.grad_stride = address(grad), length
         library.call("al_train_activation", call)

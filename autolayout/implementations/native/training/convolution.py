@@ -30,7 +30,6 @@ from autolayout.layers.site import Site
 
 _RELU = abi.activation(Epilogue(activation="relu"))
 _FEW_WINOGRAD_PIXELS = 128  # fewer do not repay transforming the weight at every step
-_FEW_PIXELS = 16  # these do not repay packing the weight of a 1x1 convolution
 
 
 def _without_dead_taps(geometry: Geometry, extent: tuple[int, ...]) -> tuple[Geometry, tuple[slice, ...]]:
@@ -165,7 +164,6 @@ def _build(site: Site) -> Callable[..., Any]:
     read_weight, read_bias, as_written = site.reader(weight), site.reader(bias), site.as_written
     settings = geometry, tensor_meta(weight).shape, epilogue.activation == "relu"  # type: ignore[union-attr]
     plan_for = functools.lru_cache(maxsize=8)(functools.partial(ConvolutionPlan, *settings))
-    is_pointwise = geometry.is_pointwise
     residual_at = None if epilogue.residual is None else site.inputs.index(epilogue.residual)
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:
@@ -173,8 +171,6 @@ def _build(site: Site) -> Callable[..., Any]:
         plan, weight, bias = plan_for(x.shape, torch.get_num_threads()), read_weight(), read_bias()
         if not plan.fits(x, weight, bias, residual):
             return to_channels_last(as_written(*inputs))
-        if is_pointwise and x.numel() <= _FEW_PIXELS * x.shape[1]:
-            return epilogue.apply(training.as_product(x, weight, bias), residual)
         return NativeConvolution.apply(x, weight, bias, residual, plan)
 
     return run

@@ -5,7 +5,6 @@ Of the images, only the input is saved. The backward pass computes the activatio
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -110,7 +109,7 @@ class NativeNorm(torch.autograd.Function):
         _point_at(arguments, rows, pixel_stride, weight, slopes, statistics)
         arguments.bias = known_address(bias)
         if bias is not None and norm.recomputes:
-            ctypes.memmove(_kept_bias(arguments), arguments.bias, 4 * shape[1])
+            call.kept_bias = _kept_bias(arguments)
         if residual is not None:
             residual, call.residual_stride = tensors.pixels_of(residual)
             call.residual = known_address(residual)

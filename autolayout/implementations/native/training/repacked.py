@@ -1,13 +1,12 @@
 """The inference convolution on weights that change at every step, and so are packed again for each call.
 
-The packed weights lie in the calling thread's scratch memory, which all layers share, so they stay in the cache and
-take no memory of their own. An executable holds their addresses, and is planned again if that memory moves.
+The packed weights lie in the arena, which all layers share, so they stay in the cache and take no memory of their own.
+They are planned at an address that no memory has, and each call puts the arena's in its place.
 """
 
 from __future__ import annotations
 
 import array
-import ctypes
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 
 from autolayout import private
 from autolayout.core.layout import span_of
-from autolayout.implementations.native import abi, library
+from autolayout.implementations.native import abi, library, recorder, tensors
 from autolayout.implementations.native.ops import weights
 from autolayout.implementations.native.ops.convolution import convolve
 from autolayout.implementations.native.ops.tiles import Tile
@@ -24,12 +23,17 @@ from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
 from autolayout.implementations.native.planner.strided import as_value
 from autolayout.implementations.native.planner.values import Input, round_up
+from autolayout.implementations.native.recorder import ARENA, OWN_WORDS, Launch
+from autolayout.implementations.native.training.launches import Launches
 from autolayout.implementations.patterns.geometry import Geometry
+
+_UNPLACED = 0x5A << 56  # where the arena is while planning. No size, stride or address comes near it
+_WEIGHT, _BIAS = 0, 1  # the bases. The images follow, and the bias is left out if there is none
 
 
 @dataclass(frozen=True)
 class _Slice:
-    """A part of the scratch memory, which stands in for a tensor of packed weights."""
+    """A part of the arena, which stands in for a tensor of packed weights."""
 
     address: int
     floats: int
@@ -43,33 +47,38 @@ def _offsets(weight: torch.Tensor) -> torch.Tensor:
     return torch.arange(span_of(weight.shape, weight.stride()), device="cpu").as_strided(weight.shape, weight.stride())
 
 
-def _copy_to(target: int, vector: torch.Tensor) -> None:
-    ctypes.memmove(target, private.address(vector), vector.nbytes)
+def _launch(kernel: str, structs: list[abi.Struct], base: int | None = None) -> Launch:
+    """Return a call whose arguments are some structs. Each one's ``source`` is that base, if one is given."""
+    words, pointers = array.array("Q"), []
+    for struct in structs:
+        if base is not None and hasattr(struct, "source"):
+            pointers.append((len(words) + type(struct).source.offset // 8, base, 0))
+        words.frombytes(bytes(struct))
+    return Launch(kernel, words, pointers)
 
 
-class _ScratchWeights(weights.ConvolutionWeights):
-    """Lays out the packed weights from ``base`` on, and notes how to fill them from a weight ``like`` this."""
+class _ArenaWeights(weights.ConvolutionWeights):
+    """Lays out the packed weights in the arena, and notes how to fill them from a weight ``like`` this."""
 
-    def __init__(self, like: torch.Tensor, has_bias: bool, geometry: Geometry, base: int) -> None:
-        self.base, self.floats = base, 0
+    def __init__(self, like: torch.Tensor, has_bias: bool, geometry: Geometry) -> None:
+        self.floats = 0
         self._packs: list[tuple[abi.Struct, array.array]] = []
-        self._gathers: list[tuple[int, torch.Tensor]] = []
+        self._picks: list[tuple[int, int, torch.Tensor]] = []
         self._transforms: dict[Tile, tuple[_Slice, abi.Struct]] = {}
         super().__init__(like, None, geometry)
-        self._records = (abi.Pack * len(self._packs))(*[pack for pack, _ in self._packs])
-        self._phases = abi.Phases(count=len(self._records), packs=ctypes.addressof(self._records))
         if has_bias:
             self.bias = self._take(self.outputs + library.lanes()).address
+            self._picks.append((self.bias, _BIAS, torch.arange(self.outputs, device="cpu")))
 
     def _take(self, floats: int) -> _Slice:
-        place = _Slice(self.base + 4 * self.floats, floats)
+        place = _Slice(_UNPLACED + 4 * self.floats, floats)
         self.floats += round_up(floats, 16)
         return place
 
     def _gathered(self, offsets: torch.Tensor) -> Any:
-        """Return a place that ``fill`` fills with the weights at these offsets. That suits small weights only."""
+        """Return a place for the weights at these offsets. That suits small weights only."""
         place = self._take(offsets.numel())
-        self._gathers.append((place.address, offsets.flatten()))
+        self._picks.append((place.address, _WEIGHT, offsets.contiguous()))
         return place
 
     def _pack_depthwise(self, weight: torch.Tensor) -> Any:
@@ -93,31 +102,36 @@ class _ScratchWeights(weights.ConvolutionWeights):
             self._transforms[tile] = place, self._transform_arguments(tile, place.address)
         return self._transforms[tile][0]
 
-    def fill(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        """Pack a weight that has the strides which were planned for."""
-        source = private.address(weight)
-        for record in self._records:
-            record.source = source
+    def filling(self) -> list[Launch]:
+        """Return the calls that pack a weight which has the strides that were planned for."""
+        launches = []
         if self._packs:
-            library.call("al_train_pack", self._phases)
-        for target, order in self._gathers:
-            _copy_to(target, weight.as_strided((span_of(weight.shape, weight.stride()),), (1,)).index_select(0, order))
-        for _, arguments in self._transforms.values():
-            library.call("al_winograd_weights", arguments)
-        if bias is not None:
-            _copy_to(self.bias, bias)
+            packs = [abi.Phases(count=len(self._packs)), *(pack for pack, _ in self._packs)]
+            launches.append(_launch("al_train_pack", packs, _WEIGHT))
+            launches[0].pointers.append((abi.Phases.packs.offset // 8, OWN_WORDS, len(bytes(packs[0]))))
+        for target, base, offsets in self._picks:
+            picking = abi.Picking(out=target, offsets=offsets.data_ptr(), count=offsets.numel())
+            launches.append(_launch("al_train_pick", [picking], base))
+        return launches + [_launch("al_winograd_weights", [arguments]) for _, arguments in self._transforms.values()]
 
 
+@recorder.unrecorded()
 def _plan(
-    geometry: Geometry, activation: abi.Struct, winograd: bool, layouts: tuple, has_bias: bool, threads: int, base: int
-) -> tuple:
-    """Return the weights and the executable, given the shape and strides of the weight and of each image."""
+    geometry: Geometry, activation: abi.Struct, winograd: bool, layouts: tuple, has_bias: bool, threads: int
+) -> tuple[Launches, tuple]:
+    """Return the Launches and their result's shape and strides, given those of the weight and of each image."""
     weight, *images = layouts
-    packed = _ScratchWeights(torch.empty_strided(*weight, device="meta"), has_bias, geometry, base)
+    packed = _ArenaWeights(torch.empty_strided(*weight, device="meta"), has_bias, geometry)
     builder = Builder()
     x, residual = [*(builder.operand(Input(index, *layout)) for index, layout in enumerate(images)), None][:2]
     result = convolve(builder, packed, x, residual, activation, winograd)  # type: ignore[arg-type]
-    return packed, Executable(builder, len(images), [as_value(result)], threads)
+    run, layout = Executable(builder, len(images), [as_value(result)], threads).as_launch(packed.floats)
+    run = run.moved({base: (1 + has_bias + base, 0) for base in run.used})
+    launches = [*packed.filling(), run._replace(owner=(run.owner, packed))]
+    for launch in launches:
+        offsets = [(at, word - _UNPLACED) for at, word in enumerate(launch.words)]
+        launch.pointers.extend((at, ARENA, offset) for at, offset in offsets if 0 <= offset <= 4 * packed.floats)
+    return Launches(launches), layout
 
 
 class Convolution:
@@ -138,12 +152,7 @@ class Convolution:
     def __call__(self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None) -> torch.Tensor:
         images = (x,) if residual is None else (x, residual)
         layouts = tuple([(tensor.shape, tensor.stride()) for tensor in (weight, *images)])
-        key, memory = (layouts, bias is not None, torch.get_num_threads()), library.scratch()
-        packed, executable = self._planned(*key, memory.address)
-        if packed.floats > memory.floats:
-            memory = library.scratch(packed.floats)
-            packed, executable = self._planned(*key, memory.address)
-        packed.fill(weight, bias)
-        results = executable.run(list(map(private.address, images)))
-        assert results is not None  # convolutions take any numbers
-        return results[0]
+        launches, layout = self._planned(layouts, bias is not None, torch.get_num_threads())
+        result = tensors.empty_strided(*layout)
+        launches([private.address(tensor) for tensor in (weight, bias, *images, result) if tensor is not None])
+        return result

@@ -17,7 +17,7 @@ from torch import fx
 from autolayout.capture.program import tensor_meta
 from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
-from autolayout.implementations.native import abi, layer, library, tensors
+from autolayout.implementations.native import abi, layer, library, recorder, tensors
 from autolayout.implementations.native.tensors import address
 from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind, per_axis
@@ -43,7 +43,7 @@ class _Matrix(abi.Matrix):  # type: ignore[misc, valid-type]
 def _matrices(line: Line, length: int) -> tuple[_Matrix, _Matrix]:
     """Return the matrix of a 1-D operator, and its transpose."""
     operator, arguments = line
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with recorder.unrecorded(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         probe = tensors.empty(length, length).zero_()
         # An entry of zero stays where torch lets a NaN through it.
         used = operator(probe.fill_diagonal_(torch.nan)[None], *arguments)[0].isnan()
@@ -54,6 +54,7 @@ def _matrices(line: Line, length: int) -> tuple[_Matrix, _Matrix]:
 _UNCHANGED: Line = (torch.clone, ())
 
 
+@recorder.as_one_step
 def _apply(matrices: list[_Matrix], x: torch.Tensor) -> torch.Tensor:
     x, pixel_stride = tensors.pixels_of(x)
     batch, channels, *extent = x.shape

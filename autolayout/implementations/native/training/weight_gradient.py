@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from autolayout.implementations.native import abi, library, tensors
+from autolayout.implementations.native import abi, library, recorder, tensors
 from autolayout.implementations.native.planner.values import divide_up, round_up
 from autolayout.implementations.native.tensors import known_address
 from autolayout.implementations.patterns.fused import has_finite_norm
@@ -138,8 +138,10 @@ class WeightGradient:
 
     def __call__(self, x: torch.Tensor, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         """Return the gradient of a weight of this shape, contiguous. The images are plain, and sized as planned."""
-        if not self.exchanged:
-            return self._run(x, grad, shape)
+        return self._run_exchanged(x, grad, shape) if self.exchanged else self._run(x, grad, shape)
+
+    @recorder.as_one_step
+    def _run_exchanged(self, x: torch.Tensor, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         turned = self._run(grad, x, (shape[1], shape[0], math.prod(shape[2:])))
         if not has_finite_norm(turned):  # the gradient's padding has carried a NaN in x to taps that do not read it
             return self._unexchanged(x, grad, shape)
@@ -156,5 +158,5 @@ class WeightGradient:
             grad_stride,
         )
         call.dweight = dweight.data_ptr()
-        library.call("al_train_weight_gradient", call)
+        library.call("al_train_weight_gradient", call, self._taps)
         return dweight

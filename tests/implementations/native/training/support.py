@@ -8,6 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from autolayout.implementations.native import library
+from autolayout.implementations.native.planner.executable import shared_arenas
 
 needs_library = pytest.mark.skipif(library.why_unavailable() is not None, reason=str(library.why_unavailable()))
 # Every tail of every vector width, and a few counts that fill several tiles.
@@ -24,6 +25,7 @@ def start(seed):
     """Seed torch, and free the scratch memory so that a sanitizer sees its exact size."""
     torch.manual_seed(seed)
     library.release_scratch()
+    shared_arenas().clear()
 
 
 def poisoned(tensor, poison):

@@ -11,11 +11,11 @@ from torch import nn
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.aten import shuffle
 from autolayout.implementations.native import library
-from autolayout.implementations.native.planner.executable import Executable
+from autolayout.implementations.native.training.launches import Launches
 from autolayout.implementations.portable import stem
 from tests.implementations.native.training.support import needs_library
 from tests.implementations.native.training.test_layers import Mixed
-from tests.support import assert_close, assert_fast, conv, forced, norm, optimized_pair
+from tests.support import assert_close, assert_fast, conv, forced, layers_of, norm, optimized_pair
 
 pytestmark = needs_library
 
@@ -74,6 +74,7 @@ def test_an_input_gradient_computes_no_gradient_of_a_weight(pair, monkeypatch):
         computed.update((name, field) for field in ("dweight", "dbias", "sums") if getattr(arguments, field, None))
         call(name, arguments, *rest)
 
+    torch.autograd.grad(pair[0](x).sum(), x)  # which shows that the tapes, with all their gradients, do not suit
     monkeypatch.setattr(library, "call", recording)
     assert_close(*(torch.autograd.grad(model(x).square().sum(), x) for model in pair), tolerance=3e-4)
     assert not computed
@@ -107,7 +108,7 @@ def test_each_gradient_is_right_when_it_is_asked_for_alone(pair):
 def test_what_torch_does_not_save_of_a_norm_may_change_before_backward(layers, written, create_graph):
     x = torch.randn(2, 8, 5, 5)
     fast, twin = optimized_pair(nn.Sequential(conv(bias=False), *layers()), x)
-    assert "_norm" in fast.code and "native_train" in fast.code
+    assert {"native_train_batch_norm", "native_train_group_norm"} & {x["implementation"] for x in layers_of(fast)}
 
     def gradients(model):
         y = model(x)
@@ -154,7 +155,7 @@ def test_the_plans_of_old_sizes_are_freed_without_the_garbage_collector():
     def alive_after(lengths):
         for length in lengths:
             fast(torch.randn(2, 2, length)).sum().backward()
-        return sum(type(value) is Executable for value in gc.get_objects())
+        return sum(type(value) is Launches for value in gc.get_objects())
 
     gc.disable()
     try:

@@ -15,8 +15,8 @@ from autolayout.implementations.native.training import (
     linear,
     max_pool,
     norm,
-    pixel_shuffle,
     resample,
+    shuffles,
 )
 from autolayout.implementations.native.training.weight_gradient import WeightGradient
 from autolayout.implementations.patterns.epilogue import ACTIVATIONS, Epilogue
@@ -346,5 +346,5 @@ def test_scale(batch, channels, extent, poison, seed):
 def test_pixel_shuffle(name, factor, channels, poison, seed):
     start(seed)
     x = poisoned(torch.randn(2, channels * factor**2, 2 * factor, 3 * factor), poison)
-    shuffle = pixel_shuffle.NativePixelShuffle.apply
+    shuffle = shuffles.NativeShuffle.apply
     assert_like_torch(lambda x: shuffle(x, name, factor), lambda x: getattr(F, name)(x, factor), [x], seed, 0)

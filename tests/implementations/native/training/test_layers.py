@@ -94,7 +94,7 @@ def test_a_shared_weight_is_not_counted_twice_in_double_backward():
     shared = norm()
     model = nn.Sequential(conv(), shared, nn.Tanh(), conv(), shared, nn.Tanh())
     x, twin, fast = torch.randn(2, 8, 5, 5), copy.deepcopy(model), forced(model, torch.randn(2, 8, 5, 5))
-    assert "native_train_batch_norm" in fast.code
+    assert "native_train_batch_norm" in {layer["implementation"] for layer in layers_of(fast)}
     assert_close(*(torch.autograd.grad(m(x).square().sum(), m[1].weight, create_graph=True) for m in (fast, twin)))
 
 

@@ -103,6 +103,12 @@ EXPORT i64 al_run(const Header *header, const uintptr_t *bases) {
   return not_finite;
 }
 
+// al_run for training/launches.c. The words are the number of bases, the bases, and then the Header.
+EXPORT void al_run_launch(const uintptr_t *words, Workspace *workspace) {
+  (void)workspace;
+  al_run((const Header *)(words + 1 + words[0]), words + 1);
+}
+
 EXPORT_SIZE(Header);
 EXPORT_SIZE(Place);
 EXPORT_SIZE(PackedCall);

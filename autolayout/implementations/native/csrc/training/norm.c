@@ -13,6 +13,7 @@ typedef struct {
   i64 residual_stride;
   float *running_mean, *running_var;  // or null
   float *y;
+  float *kept_bias;  // gets a copy of the bias, unless it is null
 } NormForward;
 
 typedef struct {
@@ -118,6 +119,7 @@ EXPORT void al_train_norm(const NormForward *call, Workspace *workspace) {
   i64 parts = parts_of(norm, workspace->threads), tasks = norm->samples * parts, padded = round_up(norm->channels, 16);
   if (!reserve(workspace, (tasks * 4 + workspace->threads * COLUMN_FLOATS) * padded)) return;
   NormForwardJob job = {call, parts, padded, (double *)workspace->memory, workspace->memory + tasks * 4 * padded};
+  if (call->kept_bias) memcpy(call->kept_bias, norm->bias, sizeof(float) * (size_t)norm->channels);
   if (!norm->frozen) parallel(workspace->threads, tasks, sum_rows, &job);
   parallel(workspace->threads, norm->samples, find_statistics, &job);
   parallel(workspace->threads, tasks, apply_rows, &job);

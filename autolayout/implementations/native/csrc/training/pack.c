@@ -116,4 +116,18 @@ EXPORT void al_train_pack(const Phases *phases, Workspace *workspace) {
   parallel(smaller(workspace->threads, 1 + floats / 16384), first->groups * tasks, pack_part, phases);
 }
 
+// For small weights in any other order: out[i] = source[offsets[i]].
+typedef struct {
+  float *out;
+  const float *source;
+  const i64 *offsets;
+  i64 count;
+} Picking;
+
+EXPORT void al_train_pick(const Picking *p, Workspace *workspace) {
+  (void)workspace;
+  for (i64 i = 0; i < p->count; i++) p->out[i] = p->source[p->offsets[i]];
+}
+
 EXPORT_SIZE(Phases);
+EXPORT_SIZE(Picking);
