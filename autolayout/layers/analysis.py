@@ -74,14 +74,28 @@ class Analysis:
         constants: set[fx.Node] = set()
         for node in self.nodes.values():
             node_info, group = info(node), self.aliasing.group.get(node)
-            if node.op in ("placeholder", "output") or group is None or group.writes:
+            if node.op in ("placeholder", "output") or group is None:
                 continue
             in_untraced_module = node.op == "get_attr" and str(node.target).startswith(untraced)
-            if node_info.random or node_info.opaque or node_info.writes or in_untraced_module:
+            if node_info.random or node_info.opaque or in_untraced_module:
+                continue
+            if group.writes and not self._is_only_activated_in_place(node):
+                continue
+            if node_info.writes and not (
+                node.all_input_nodes and self._is_only_activated_in_place(node.all_input_nodes[0])
+            ):
                 continue
             if all(value in constants for value in node.all_input_nodes) and _has_fixed_shape(node):
                 constants.add(node)
         return constants
+
+    def _is_only_activated_in_place(self, node: fx.Node) -> bool:
+        """Return whether a value's one use is an operation such as ``relu_``, which might as well make a new one."""
+        group, user = self.aliasing.group.get(node), next(iter(node.users), node)
+        if group is None or group.members != [node] or group.writers or len(node.users) != 1:
+            return False
+        is_unary = user.all_input_nodes == [node] and kind(user) in rules.POINTWISE
+        return is_unary and info(user).in_place and not self.aliasing.group[user].writes
 
     def _pin_shared_memory(self) -> None:
         """Keep in the original layout every tensor that is written while another name refers to its memory."""

@@ -118,8 +118,9 @@ class FusionGroup:
 
     Attributes:
         inputs: The nodes outside it that it reads.
-        nodes: Its nodes, in order. Those that are not kernels are layout conversions, views, ``cat``, or arithmetic
-            and guards on sizes. None of those writes anything, so the joined kernel may simply run them.
+        nodes: Its nodes, in order. Those that are not kernels are layout conversions, views, ``cat``, arithmetic and
+            guards on sizes, or tensors that are made from sizes alone. None of those writes anything, so the joined
+            kernel may simply run them.
         outputs: Those of its nodes that are read after it.
         kernels: For each node that calls a kernel, the function that the implementation's ``build`` returned.
     """

@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx, nn
 
 from autolayout.capture.operators import names
-from autolayout.capture.program import expect, info, outline, tensor_meta
+from autolayout.capture.program import expect, info, outline, tensor_meta, values_in
 from autolayout.layers.code import Named
 from autolayout.layers.implementation import FusionGroup
 from autolayout.layers.partition import Layer, Partition
@@ -35,16 +35,29 @@ def offer(
 def join_all(graph: fx.Graph, partition: Partition) -> None:
     """Replace each stretch of kernels that share a ``join`` function with one call."""
     members: dict[fx.Node, None] = {}
-    join = None
+    join, from_sizes = None, _made_from_sizes(partition)
     for node in list(graph.nodes):
         own = node.meta.get("join")
         if own is not None and join in (None, own):
             members[node], join = None, own
-        elif own is None and may_follow(node, members, partition):
+        elif own is None and (node.name in from_sizes or may_follow(node, members, partition)):
             members[node] = None
         elif own is not None or not (may_run_first(node, members, partition) or _is_apart(node, members, partition)):
             _replace(graph, list(members), join, partition)
             members, join = {node: None} if own else {}, own
+
+
+def _made_from_sizes(partition: Partition) -> set[str]:
+    """Return the names of the tensors that depend on sizes alone, and that nothing writes to or hands out."""
+    analysis, found = partition.analysis, set[str]()
+    for node in () if analysis.training else analysis.nodes.values():
+        results, group = values_in(info(node).value), analysis.aliasing.group.get(node)
+        if group is None or group.external or group.writes or any(getattr(x, "device", "") != "cpu" for x in results):
+            continue
+        is_pure = not (info(node).random or info(node).effect or "empty" in kind(node))
+        if is_pure and all(v.name in found or type(info(v).value) in (int, float) for v in node.all_input_nodes):
+            found.add(node.name)
+    return found
 
 
 def _is_harmless(layer: Layer) -> bool:

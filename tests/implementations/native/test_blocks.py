@@ -94,7 +94,19 @@ def multihead(m, x):
     )
 
 
+def masked_by_position(m, x):
+    """The mask and the grid are made from sizes, and the bias from weights by way of an in-place ReLU."""
+    rows, columns = torch.meshgrid(torch.arange(x.shape[2]), torch.arange(x.shape[3]), indexing="ij")
+    zones = ((rows >= x.shape[2] - 3).long() * 2 + (columns > 1)).flatten()
+    mask = (zones[:, None] - zones).float().masked_fill(zones[:, None] != zones, -100.0)
+    q, k, v = m.heads((x + (rows / x.shape[2]).sin()).flatten(2).transpose(1, 2))
+    scale = m.out(m.token).relu_().flatten()[:4, None, None]
+    weights = (q @ k.mT * scale + m.bias[:, :1, :1] + mask + mask).softmax(-1)
+    return merged(weights @ v).transpose(1, 2).reshape(x.shape)
+
+
 BLOCKS = {
+    "masks made from sizes": masked_by_position,
     "shifted windows": shifted_windows,
     "class token": on_tokens(class_token),
     "linear attention": on_tokens(linear_attention),
@@ -112,6 +124,7 @@ BLOCKS = {
 
 def native_only(fast, x):
     with torch.no_grad():
+        operators(fast, x)  # which plans for a profiler
         counts = operators(fast, x)
     heavy = ("mm", "softmax", "attention", "norm", "convolution", "aten::add", "aten::mul")
     return counts[region.LABEL], [name for name in counts if any(word in name for word in heavy)]
@@ -129,6 +142,22 @@ def test_a_block_is_one_call_at_every_size(name):
     for parameter in model.parameters():
         parameter.data.mul_(1.25)
     assert_same(fast, model, image(2, 3))
+    assert_fast(fast)
+
+
+def test_a_tensor_made_from_sizes_is_new_in_each_call_if_others_can_write_to_it():
+    class Grid(Block):
+        def forward(self, x):
+            y, columns, rows = self.first(x), torch.arange(x.shape[3]) / 2, torch.arange(x.shape[2]) / 3
+            y = self.last(y + columns + rows[:, None] + torch.rand(x.shape[3]))
+            return y * rows.mul_(2)[:, None], columns[1:]
+
+    model = Grid(None).eval()
+    fast = forced(model, image(2, 3))
+    for _ in range(2):
+        assert_same(fast, model, image(2, 3))
+        with torch.no_grad():
+            fast(image(2, 3))[1].add_(1)
     assert_fast(fast)
 
 

@@ -29,6 +29,7 @@ from autolayout.implementations.patterns.fused import result_shape
 from autolayout.implementations.patterns.geometry import Geometry
 
 _SMALLEST_BLOCK = 12  # positions
+_SMALLEST_PART = 8  # vectors of output channels, once every thread has a part
 _PACKING_COST = 8  # transposing a weight takes as long as using it for so many positions
 _NARROW_PANELS = 0.15  # the share of time that is lost for each vector by which a panel is narrower than three
 # A pointwise weight is not even transposed for so few positions, if it has enough input channels for each of them.
@@ -124,6 +125,9 @@ def _block_and_parts(positions: int, taps: int, vectors: int, threads: int) -> t
     most_blocks = max(fewest, min(fewest + threads, positions // _SMALLEST_BLOCK))
     options = itertools.product(range(fewest, most_blocks + 1), range(1, min(vectors, threads) + 1))
     blocks, parts = min(options, key=lambda option: cycles(*option))
+    # Each panel reads the whole input anyway, so more parts cost nothing, and let a thread help a slower one.
+    while threads > 1 and blocks * parts < 8 * threads and vectors >= 2 * parts * _SMALLEST_PART:
+        parts *= 2
     return divide_up(positions, blocks), parts
 
 

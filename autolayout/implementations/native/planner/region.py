@@ -1,7 +1,8 @@
 """Run a sequence of layers as native executables, planned anew for each size of input.
 
 Normally the whole sequence is one executable. Where a layer declines a size, the executable ends before it, that one
-layer runs through torch, and another executable starts after it.
+layer runs through torch, and another executable starts after it. What depends on sizes alone, such as a window's mask,
+is computed once, while planning.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from autolayout.implementations.native import abi
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
 from autolayout.implementations.native.planner.strided import Computed, as_value
-from autolayout.implementations.native.planner.values import Declined, Input, PlannedTensor
+from autolayout.implementations.native.planner.values import Declined, Input, PlannedTensor, Shaped
 from autolayout.implementations.native.tensors import CONVERTIBLE, is_plain
 from autolayout.weights.cache import Section
 from autolayout.weights.prepacked import PrepackedWeight
@@ -86,6 +87,11 @@ class _Segment:
     tensor_positions: list[int]  # of the executable's inputs, among the values before it
     results: list[Any]
     is_direct: bool  # the results are just the executable's outputs
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its executable, and of the results that were computed while planning."""
+        return sum(getattr(held, "nbytes", 0) for held in (self.executable, *values_in(self.results)))
 
     def run(self, values: Sequence[Any], weights: _Weights) -> list[Any] | None:
         """Return the values after it, or None if the executable met a number that is not finite."""
@@ -206,7 +212,7 @@ class Region:
             if (step.prepacked is not None and not own) or any(type(operand) is _Opaque for operand in operands):
                 break
             try:
-                known[self._inputs + end] = _typed(step.plan(builder, own, *operands), step.dtype)
+                known[self._inputs + end] = _planned(step, builder, own, operands)
             except Declined:
                 break
             end += 1
@@ -219,12 +225,26 @@ class Region:
         return _Segment(end, executable, tensor_positions, results, is_direct)
 
 
-def _typed(result: Any, dtype: torch.dtype | None) -> Any:
-    """Return what a step has planned as a value that later steps can take."""
+def _constant(builder: Builder, tensor: torch.Tensor) -> Computed:
+    """Return a tensor that was computed while planning as a value that a kernel can read."""
+    if not is_plain(tensor, CONVERTIBLE):
+        raise Declined("it is not a tensor that the kernels take")
+    result = Computed(builder.constant_view(tensor.float().contiguous().view(-1), tuple(tensor.shape)))
+    result.dtype = tensor.dtype
+    return result
+
+
+def _planned(step: RegionStep, builder: Builder, weights: Any, operands: list[Any]) -> Any:
+    """Plan a step, and return its result as a value that later steps can take."""
+    if step.dtype is None:
+        return step.plan(builder, weights, *operands)
+    if weights is None and not any(isinstance(value, Shaped) for value in values_in(operands)):
+        return step.run(*operands)
+    given = [_constant(builder, value) if isinstance(value, torch.Tensor) else value for value in operands]
+    result = step.plan(builder, weights, *given)
     if isinstance(result, PlannedTensor):
         result = as_value(result)
-    if dtype is not None:
-        result.dtype = dtype
+    result.dtype = step.dtype
     return result
 
 
@@ -234,7 +254,7 @@ def _forget_oldest(by_call: dict[tuple, _Segments]) -> None:
     for age, (call, plans) in enumerate(reversed(list(by_call.items()))):
         if age >= _REMEMBERED or nbytes > _REMEMBERED_BYTES:
             by_call.pop(call, None)
-        nbytes += sum(segment.executable.nbytes for segment in list(plans.values()) if segment and segment.executable)
+        nbytes += sum(segment.nbytes for segment in list(plans.values()) if segment)
 
 
 def _live_values(inputs: int, last_use: dict[int, int], outputs: list[int], steps: int, position: int) -> list[int]:

@@ -15,7 +15,7 @@ typedef struct {
   i64 image_stride, pixel_stride;
 } View;
 
-#define MOST_OPERANDS 6
+#define MOST_OPERANDS 7
 
 typedef struct {
   union {
