@@ -36,6 +36,7 @@ _EVEN = 0.93  # work is shared evenly enough if the threads are busy for this sh
 _TILE_MEMORY = 0.5  # of the second-level cache, for a block of transformed Winograd tiles
 _FEWEST_TILES = 4  # or pixels, in a block
 _TRANSFORM_CYCLES = 3.0  # for one vector of one Winograd plane
+_WEIGHT_CYCLES = 12  # the same for a plane of the weights, which is written to memory
 _PIECE_CYCLES = 40  # to find the pixels that one piece of the kernel reads for a 1x4 tile, or that the tile writes
 _MEMORY_CYCLES = 1.0  # to fetch one weight from main memory
 # Leaving out the padding makes sums shorter. It pays with taps of so many steps, and at most this share in the image.
@@ -102,6 +103,7 @@ def _winograd_pieces(
     inputs: int,
     outputs: int,
     work: WorkSize,
+    transformed: float,
 ) -> tuple[tiles.Tile, int, int, int, int] | None:
     """Return the tile, block, parts and chunk of winograd.c and its scratch size, or None if it would not gain.
 
@@ -115,6 +117,7 @@ def _winograd_pieces(
         inputs: The channels of one group.
         outputs: The same for the result.
         work: The images and threads of one call.
+        transformed: What share of transforming the weights falls to that call. It is 0 if they are kept.
     """
     lanes, panel = library.lanes(), library.panel_channels()
     vectors = divide_up(outputs, lanes)
@@ -123,6 +126,7 @@ def _winograd_pieces(
     for tile in choices:
         count, planes, steps = work.images * tile.covering(extent, dilation), tile.planes, tile.pieces(kernel) * inputs
         transforms = count * planes * (divide_up(steps, lanes) + vectors) * _TRANSFORM_CYCLES
+        transforms += transformed * planes * steps * vectors * _WEIGHT_CYCLES
         if tile.height == 1:
             transforms += count * (tile.pieces(kernel) + 1) * _PIECE_CYCLES
         options.append((_cycles(count * planes * steps * vectors, transforms, planes * steps * outputs), tile, count))
@@ -207,7 +211,10 @@ def _add_phase(
     def in_tiles(work: WorkSize) -> abi.Struct | None:
         kernel, flat = tiles.kernel_of(geometry), functools.partial(tiles.flattened, geometry, size)
         dilation, computed = flat(in_3d(geometry.dilation)), inside if skips_padding else live
-        tiling = _winograd_pieces(choices, flat(extent), kernel, dilation, computed, groups, depth, outputs, work)
+        share = 0 if weights.is_kept else work.images / (builder.batch or 1)
+        tiling = _winograd_pieces(
+            choices, flat(extent), kernel, dilation, computed, groups, depth, outputs, work, share
+        )
         if tiling is None:
             return None
         tile, block, parts, chunk, scratch = tiling

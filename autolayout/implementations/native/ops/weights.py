@@ -130,7 +130,10 @@ class ConvolutionWeights(Weights):
         narrow: Whether the phases are packed for csrc/common/narrow.c.
         by_rows: Whether one tap reads a whole row of the kernel, from an input that is padded beforehand. With few
             input channels that keeps the inner loop long.
+        is_kept: Whether the packed weights serve many calls, so that packing them costs nothing.
     """
+
+    is_kept = True
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, geometry: Geometry) -> None:
         super().__init__()

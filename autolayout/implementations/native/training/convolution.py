@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,7 +28,6 @@ from autolayout.layers.implementation import GraphView, Match, Pattern
 from autolayout.layers.site import Site
 
 _RELU = abi.activation(Epilogue(activation="relu"))
-_FEW_WINOGRAD_PIXELS = 128  # fewer do not repay transforming the weight at every step
 
 
 def _without_dead_taps(geometry: Geometry, extent: tuple[int, ...]) -> tuple[Geometry, tuple[slice, ...]]:
@@ -91,9 +89,7 @@ class ConvolutionPlan:
         reverse = dataclasses.replace(ordinary, transposed=True, output_padding=unread)
         forward, backward = (reverse, ordinary) if transposed else (ordinary, reverse)
         self.activation = _RELU if relu else abi.NO_ACTIVATION
-        winograd = shape[0] * math.prod(far) >= _FEW_WINOGRAD_PIXELS
-        self._forward = repacked.Convolution(forward, self.activation, winograd)
-        self._backward = repacked.Convolution(backward, winograd=winograd)
+        self._forward, self._backward = repacked.Convolution(forward, self.activation), repacked.Convolution(backward)
 
     def forward(self, x: torch.Tensor, weight: torch.Tensor, bias: Any, residual: Any = None) -> torch.Tensor:
         """Return the result, in channels_last."""

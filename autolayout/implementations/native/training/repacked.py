@@ -60,6 +60,8 @@ def _launch(kernel: str, structs: list[abi.Struct], base: int | None = None) -> 
 class _ArenaWeights(weights.ConvolutionWeights):
     """Lays out the packed weights in the arena, and notes how to fill them from a weight ``like`` this."""
 
+    is_kept = False
+
     def __init__(self, like: torch.Tensor, has_bias: bool, geometry: Geometry) -> None:
         self.floats = 0
         self._packs: list[tuple[abi.Struct, array.array]] = []
@@ -117,14 +119,14 @@ class _ArenaWeights(weights.ConvolutionWeights):
 
 @recorder.unrecorded()
 def _plan(
-    geometry: Geometry, activation: abi.Struct, winograd: bool, layouts: tuple, has_bias: bool, threads: int
+    geometry: Geometry, activation: abi.Struct, layouts: tuple, has_bias: bool, threads: int
 ) -> tuple[Launches, tuple]:
     """Return the Launches and their result's shape and strides, given those of the weight and of each image."""
     weight, *images = layouts
     packed = _ArenaWeights(torch.empty_strided(*weight, device="meta"), has_bias, geometry)
     builder = Builder()
     x, residual = [*(builder.operand(Input(index, *layout)) for index, layout in enumerate(images)), None][:2]
-    result = convolve(builder, packed, x, residual, activation, winograd)  # type: ignore[arg-type]
+    result = convolve(builder, packed, x, residual, activation)  # type: ignore[arg-type]
     run, layout = Executable(builder, len(images), [as_value(result)], threads).as_launch(packed.floats)
     run = run.moved({base: (1 + has_bias + base, 0) for base in run.used})
     launches = [*packed.filling(), run._replace(owner=(run.owner, packed))]
@@ -142,12 +144,11 @@ class Convolution:
     Args:
         geometry: The convolution. It is not depthwise.
         activation: One that is cheap enough to apply in registers.
-        winograd: Whether Winograd's algorithm may be used.
     """
 
-    def __init__(self, geometry: Geometry, activation: abi.Struct = abi.NO_ACTIVATION, winograd: bool = True) -> None:
+    def __init__(self, geometry: Geometry, activation: abi.Struct = abi.NO_ACTIVATION) -> None:
         # Not a method: that would make a cycle, and the tables of a forgotten size would wait for the collector.
-        self._planned = functools.lru_cache(maxsize=8)(functools.partial(_plan, geometry, activation, winograd))
+        self._planned = functools.lru_cache(maxsize=8)(functools.partial(_plan, geometry, activation))
 
     def __call__(self, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None) -> torch.Tensor:
         images = (x,) if residual is None else (x, residual)
