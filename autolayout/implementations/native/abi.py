@@ -146,6 +146,9 @@ TrainDepthwise = _struct(
     "TrainDepthwise", "Window window", "i64 channels", "pointer x", "i64 x_stride", "pointer weight bias grad",
     "i64 grad_stride", "pointer result dweight",
 )
+TrainLayerNorm = _struct(
+    "TrainLayerNorm", "i64 rows channels", "double eps", "pointer x weight bias grad statistics result dweight dbias"
+)
 MaxPool = _struct(
     "MaxPool", "Window window", "i64 channels backward", "pointer source", "i64 pixel_stride", "pointer winners result"
 )

@@ -35,7 +35,8 @@ def convolved(half_zero_time, is_live, x, weight, bias, *residual, stride=1, act
         out = live_convolution.convolve_live(builder, weights, *operands, activation)
     else:
         weights = ConvolutionWeights(weight, bias, geometry)
-        out = convolution.convolve(builder, weights, *operands, activation, winograd=False)
+        with mock.patch.object(convolution.tiles, "tiles_for", return_value=()):
+            out = convolution.convolve(builder, weights, *operands, activation)
     with mock.patch.object(sparsity, "half_zero_time", return_value=half_zero_time):
         run = Executable(builder, len(inputs), [as_value(out)], threads)
     shared_arenas().clear()  # so that a sanitizer sees the arena's exact size

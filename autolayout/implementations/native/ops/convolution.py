@@ -178,7 +178,6 @@ def _add_phase(
     buffers: tuple[Buffer | None, ...],
     sizes: tuple[tuple[int, ...], tuple[int, ...]],
     activation: abi.Struct,
-    winograd: bool,
 ) -> None:
     """Add the call for one phase. ``sizes`` are the extents of the input and of the whole result."""
     geometry, (size, whole) = weights.geometry, sizes
@@ -204,7 +203,7 @@ def _add_phase(
     may_skip = live > 1 and depth >= _DEPTH_TO_SKIP and not weights.narrow
     inside = _mean_taps_inside(phase.by_axis, size, extent, stride) if may_skip else live
     skips_padding = inside < _SHARE_TO_SKIP * live
-    choices = tiles.tiles_for(geometry, weights.inputs, weights.outputs) if winograd else ()
+    choices = tiles.tiles_for(geometry, weights.inputs, weights.outputs)
     common = {"groups": groups, "outputs": outputs, "activation": activation}
     common |= {"bias": weights.bias, "zeros": weights.zeros}
 
@@ -257,7 +256,6 @@ def convolve(
     x: PlannedTensor,
     residual: PlannedTensor | None = None,
     activation: abi.Struct = abi.NO_ACTIVATION,
-    winograd: bool = True,
 ) -> PlannedTensor:
     """Add ``activation(convolution(x) + residual)`` to an executable, and return its result.
 
@@ -267,7 +265,6 @@ def convolve(
         x: Its input, with the channels on its second axis.
         residual: Something of the result's shape, or None.
         activation: What is applied last.
-        winograd: Whether Winograd's algorithm may be used.
 
     Raises:
         Declined: If torch would refuse these shapes, the result is empty, or the residual broadcasts.
@@ -289,5 +286,5 @@ def convolve(
         x = padded
     buffers = out.buffer, x.buffer, None if residual is None else residual.buffer
     for phase in weights.phases:
-        _add_phase(builder, weights, phase, buffers, (in_3d(x.extent), in_3d(out.extent)), activation, winograd)
+        _add_phase(builder, weights, phase, buffers, (in_3d(x.extent), in_3d(out.extent)), activation)
     return out

@@ -58,22 +58,32 @@ def is_faster_live(geometry: Geometry, inputs: int, outputs: int, uses: int) -> 
     return uses <= (_POINTWISE_USES if taps == 1 else _OTHER_USES)
 
 
-class LiveWeights:
-    """A convolution's own weight, bias, BatchNorm and scale, kept alive. ``live_weights`` checks them first.
+class LiveShape:
+    """What a plan needs to know about a weight that is read live.
 
     Attributes:
         inputs: Its input channels, over all groups.
         outputs: Its output channels, over all groups.
         taps_innermost: Whether the weight is contiguous, rather than in channels_last.
         serial: All that a plan depends on. The addresses are not among that, since an update may move the weights.
+    """
+
+    def __init__(self, geometry: Geometry, weight: torch.Tensor) -> None:
+        self.geometry, self.taps_innermost = geometry, weight.is_contiguous()
+        self.outputs, self.inputs = weight.shape[0], weight.shape[1] * geometry.groups
+        self.serial = self.outputs, self.inputs, self.taps_innermost
+
+
+class LiveWeights(LiveShape):
+    """A convolution's own weight, bias, BatchNorm and scale, kept alive. ``live_weights`` checks them first.
+
+    Attributes:
         record: The addresses, which each call passes to the kernel.
     """
 
     def __init__(self, geometry: Geometry, weight: torch.Tensor, vectors: tuple, eps: float) -> None:
-        self.geometry, self._tensors = geometry, (weight, *vectors)
-        self.outputs, self.inputs = weight.shape[0], weight.shape[1] * geometry.groups
-        self.taps_innermost = weight.is_contiguous()
-        self.serial = self.outputs, self.inputs, self.taps_innermost
+        super().__init__(geometry, weight)
+        self._tensors = weight, *vectors
         addresses = [None if tensor is None else private.address(tensor) for tensor in self._tensors]
         self.record = bytes(abi.LiveWeights(*addresses, eps))
 
@@ -133,7 +143,7 @@ def _block_and_parts(positions: int, taps: int, vectors: int, threads: int) -> t
 
 def convolve_live(
     builder: Builder,
-    weights: LiveWeights,
+    weights: LiveShape,
     x: PlannedTensor,
     residual: PlannedTensor | None = None,
     activation: abi.Struct = abi.NO_ACTIVATION,

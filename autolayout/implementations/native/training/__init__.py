@@ -9,6 +9,7 @@ from autolayout.implementations.native.training import (
     convolution,
     depthwise,
     excitation,
+    layer_norm,
     linear,
     max_pool,
     norm,
@@ -19,5 +20,6 @@ from autolayout.implementations.native.training import (
 
 def add_entries() -> None:
     """Register them, from the least preferred to the most."""
-    for family in (activation, excitation, shuffles, resample, max_pool, norm, linear, depthwise, convolution):
+    small = activation, excitation, shuffles, resample, max_pool
+    for family in (*small, norm, layer_norm, linear, depthwise, convolution):
         family.add_entries()

@@ -1,13 +1,15 @@
 """The inference convolution on weights that change at every step, and so are packed again for each call.
 
 The packed weights lie in the arena, which all layers share, so they stay in the cache and take no memory of their own.
-They are planned at an address that no memory has, and each call puts the arena's in its place.
+They are planned at an address that no memory has, and each call puts the arena's in its place. A large 1x1 weight
+with few pixels to serve is read live instead.
 """
 
 from __future__ import annotations
 
 import array
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +20,12 @@ from autolayout.core.layout import span_of
 from autolayout.implementations.native import abi, library, recorder, tensors
 from autolayout.implementations.native.ops import weights
 from autolayout.implementations.native.ops.convolution import convolve
+from autolayout.implementations.native.ops.live_convolution import LiveShape, convolve_live, is_faster_live
 from autolayout.implementations.native.ops.tiles import Tile
 from autolayout.implementations.native.planner.builder import Builder
 from autolayout.implementations.native.planner.executable import Executable
 from autolayout.implementations.native.planner.strided import as_value
-from autolayout.implementations.native.planner.values import Input, round_up
+from autolayout.implementations.native.planner.values import Input, PlannedTensor, round_up
 from autolayout.implementations.native.recorder import ARENA, OWN_WORDS, Launch
 from autolayout.implementations.native.training.launches import Launches
 from autolayout.implementations.patterns.geometry import Geometry
@@ -117,19 +120,39 @@ class _ArenaWeights(weights.ConvolutionWeights):
         return launches + [_launch("al_winograd_weights", [arguments]) for _, arguments in self._transforms.values()]
 
 
+def _executable(add_calls: Callable[..., PlannedTensor], images: list, threads: int) -> Executable:
+    """Return an executable, given a function that takes a Builder, the input and the residual."""
+    builder = Builder()
+    x, residual = [*(builder.operand(Input(index, *layout)) for index, layout in enumerate(images)), None][:2]
+    return Executable(builder, len(images), [as_value(add_calls(builder, x, residual))], threads)
+
+
+def _reads_live(geometry: Geometry, weight: torch.Tensor, shape: torch.Size) -> bool:
+    """Return whether to transpose each panel just before its use, so that arithmetic hides the fetching of the next."""
+    is_plain = geometry.is_pointwise and not geometry.transposed and weight.is_contiguous()
+    return is_plain and is_faster_live(geometry, shape[1], len(weight), shape.numel() // shape[1])
+
+
 @recorder.unrecorded()
 def _plan(
     geometry: Geometry, activation: abi.Struct, layouts: tuple, has_bias: bool, threads: int
 ) -> tuple[Launches, tuple]:
     """Return the Launches and their result's shape and strides, given those of the weight and of each image."""
-    weight, *images = layouts
-    packed = _ArenaWeights(torch.empty_strided(*weight, device="meta"), has_bias, geometry)
-    builder = Builder()
-    x, residual = [*(builder.operand(Input(index, *layout)) for index, layout in enumerate(images)), None][:2]
-    result = convolve(builder, packed, x, residual, activation)  # type: ignore[arg-type]
-    run, layout = Executable(builder, len(images), [as_value(result)], threads).as_launch(packed.floats)
-    run = run.moved({base: (1 + has_bias + base, 0) for base in run.used})
-    launches = [*packed.filling(), run._replace(owner=(run.owner, packed))]
+    like, images = torch.empty_strided(*layouts[0], device="meta"), list(layouts[1:])
+    after_weights = {base: (1 + has_bias + base, 0) for base in range(len(layouts))}
+    if _reads_live(geometry, like, images[0][0]):
+        live = LiveShape(geometry, like)
+        executable = _executable(lambda b, x, add: convolve_live(b, live, x, add, activation), images, threads)
+        run, layout = executable.as_launch()
+        run, record = run.moved(after_weights), len(run.words)  # an abi.LiveWeights follows the other words
+        run.words.frombytes(bytes(abi.LiveWeights()))
+        run.pointers.append((1 + abi.LIVE_WEIGHTS, OWN_WORDS, 8 * record))
+        run.pointers.extend((record + base, base, 0) for base in (_WEIGHT, _BIAS)[: 1 + has_bias])
+        return Launches([run]), layout
+    packed = _ArenaWeights(like, has_bias, geometry)
+    executable = _executable(lambda b, x, add: convolve(b, packed, x, add, activation), images, threads)
+    run, layout = executable.as_launch(packed.floats)
+    launches = [*packed.filling(), run.moved(after_weights)._replace(owner=(run.owner, packed))]
     for launch in launches:
         offsets = [(at, word - _UNPLACED) for at, word in enumerate(launch.words)]
         launch.pointers.extend((at, ARENA, offset) for at, offset in offsets if 0 <= offset <= 4 * packed.floats)

@@ -42,8 +42,8 @@ def _run_operator(call: OperatorCall, bases: Bases) -> None:
     made = call.function(*args, **{name: mapped(arg, View, tensor) for name, arg in call.kwargs.items()})
     for place, base, layout in call.results:
         bases[base] = made if place is None else made[place]
-        if layout_of(bases[base]) != layout:  # a kernel would misread it
-            raise RuntimeError(f"{call.function} gave a tensor of another shape, strides or dtype than before")
+        if layout_of(bases[base]) != layout:  # as after torch.backends.mkldnn was switched off
+            bases[base] = private.empty_strided_cpu(*layout).copy_(bases[base])
 
 
 def _run_kernels(launches: Launches, used: list[int], bases: Bases) -> None:

@@ -12,9 +12,11 @@ from autolayout.implementations.native.training import (
     convolution,
     depthwise,
     excitation,
+    layer_norm,
     linear,
     max_pool,
     norm,
+    repacked,
     resample,
     shuffles,
 )
@@ -348,3 +350,34 @@ def test_pixel_shuffle(name, factor, channels, poison, seed):
     x = poisoned(torch.randn(2, channels * factor**2, 2 * factor, 3 * factor), poison)
     shuffle = shuffles.NativeShuffle.apply
     assert_like_torch(lambda x: shuffle(x, name, factor), lambda x: getattr(F, name)(x, factor), [x], seed, 0)
+
+
+@examples(100)
+@given(st.sampled_from([1, 3, 37, 700]), channel_counts, st.booleans(), st.booleans(), poisons, seeds)
+def test_layer_norm(rows, channels, has_weight, has_bias, poison, seed):
+    start(seed)
+    channels += 2  # fewer have no gradient to speak of
+    x = poisoned(torch.randn(2, rows, channels) + 30 * (seed % 3 == 0), poison)
+    vectors = [torch.randn(channels) if present else None for present in (has_weight, has_bias)]
+    assert_like_torch(
+        lambda x, weight, bias: layer_norm.NativeLayerNorm.apply(x, weight, bias, 1e-2),
+        lambda x, weight, bias: F.layer_norm(x, (channels,), weight, bias, 1e-2),
+        [x, *vectors],
+        seed,
+        tolerance=1e-4,
+    )
+
+
+@examples(30)
+@given(st.sampled_from([1, 5, 60]), st.integers(130, 150), st.integers(130, 150), st.booleans(), poisons, seeds)
+def test_a_large_pointwise_weight_is_read_where_it_lies(pixels, inputs, outputs, has_bias, poison, seed):
+    start(seed)
+    x, weight = torch.randn(2, inputs, pixels).relu(), poisoned(torch.randn(outputs, inputs, 1), poison)
+    plan = convolution.ConvolutionPlan(pointwise(1), weight.shape, False, x.shape, 1)
+    assert repacked._reads_live(pointwise(1), weight, x.shape)
+    assert_like_torch(
+        lambda *given: convolution.NativeConvolution.apply(*given, plan),
+        lambda x, weight, bias, residual: F.conv1d(x, weight, bias) + residual,
+        [x, weight, torch.randn(outputs) if has_bias else None, torch.randn(2, outputs, pixels)],
+        seed,
+    )

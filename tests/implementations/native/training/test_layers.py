@@ -24,6 +24,7 @@ class Mixed(nn.Module):
         self.body = nn.Sequential(conv(18, 18, 5, groups=18), norm(18).eval(), nn.Tanh(), conv(18, 18, 1), norm(18))
         self.up = nn.Sequential(nn.ConvTranspose2d(18, 34, 2, 2), nn.InstanceNorm2d(34), nn.PReLU())
         self.skip, self.group, self.mix = conv(18, 18), nn.GroupNorm(3, 18), nn.Linear(34, 160)
+        self.last = nn.LayerNorm(160)
 
     def forward(self, x):
         x = self.stem(x)
@@ -32,10 +33,10 @@ class Mixed(nn.Module):
         x = F.interpolate(self.up(x), size=(x.shape[2] * 2 + 1, x.shape[3] * 2), mode="bilinear")
         x = x * x.mean((2, 3), keepdim=True).sigmoid()
         x = F.pixel_shuffle(F.pixel_unshuffle(F.pad(x, (0, 0, 0, 1)), 2), 2)[:, :, 1:]
-        return F.gelu(self.mix(x.permute(0, 2, 3, 1)))
+        return F.gelu(self.last(self.mix(x.permute(0, 2, 3, 1))))
 
 
-NAMES = "conv depthwise batch_norm group_norm max_pool resample linear activation scale pixel_shuffle"
+NAMES = "conv depthwise batch_norm group_norm layer_norm max_pool resample linear activation scale pixel_shuffle"
 
 
 @pytest.fixture(scope="module")

@@ -272,6 +272,16 @@ def test_code_that_depends_on_values_is_not_taped(runs):
     assert any("depends on more than shapes" in reason for reason in runs)
 
 
+def test_an_operator_may_change_its_strides_after_it_was_recorded():
+    notes, x, layouts = recorder.Recorder(), image(), [torch.channels_last, torch.contiguous_format]
+    notes.add(x)
+    with notes:
+        row = recorder.as_one_step(lambda x: x.clone(memory_format=layouts.pop(0)))(x)[1, 2, 3]
+    x = image()
+    (got,) = tape.Tape(notes.take_steps(), [notes.view_of(row)], {})([x, None])
+    assert torch.equal(got, x[1, 2, 3])
+
+
 def test_large_tensors_are_not_taped(runs, monkeypatch):
     monkeypatch.setattr(recorder, "_MOST_BYTES", 20_000)
     assert_same(*optimized_pair(Block(), image()), image())
