@@ -5,7 +5,7 @@ In inference each implementation builds a ``layer.NativeLayer``, and ``layer.joi
 the stand-ins of ``values``. An ``Executable`` lays out their memory and packs them for one call into the library.
 
 The ``training`` package holds the layers that run under autograd. ``abi`` declares what Python passes to the C,
-``tensors`` checks each tensor first, and ``library`` makes the call.
+``tensors`` checks each tensor first, ``library`` makes the call, and ``recorder`` notes it for a training tape.
 """
 
 from autolayout.core import layout, prefetch

@@ -1,7 +1,7 @@
 """Native kernels under autograd, one kind of layer a file.
 
 Each reads the weights afresh on every call. Where a backward pass is itself differentiated, or batched, it goes through
-torch's own operators.
+torch's own operators. ``taped`` runs several layers as one Function.
 """
 
 from autolayout.implementations.native.training import (
