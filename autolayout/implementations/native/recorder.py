@@ -99,6 +99,10 @@ class Recorder(private.dispatch_mode_class()):  # type: ignore[misc]
 
     changes_no_operator = True  # so the kernels may run under it
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch 2.14 would import Dynamo, which takes over a second
+
     def __init__(self) -> None:
         super().__init__()
         self.bases: list[torch.Tensor] = []

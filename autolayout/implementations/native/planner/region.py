@@ -236,15 +236,15 @@ def _constant(builder: Builder, tensor: torch.Tensor) -> Computed:
 
 def _planned(step: RegionStep, builder: Builder, weights: Any, operands: list[Any]) -> Any:
     """Plan a step, and return its result as a value that later steps can take."""
-    if step.dtype is None:
-        return step.plan(builder, weights, *operands)
-    if weights is None and not any(isinstance(value, Shaped) for value in values_in(operands)):
-        return step.run(*operands)
-    given = [_constant(builder, value) if isinstance(value, torch.Tensor) else value for value in operands]
-    result = step.plan(builder, weights, *given)
+    if step.dtype is not None:  # it is a kernel
+        if weights is None and not any(isinstance(value, Shaped) for value in values_in(operands)):
+            return step.run(*operands)
+        operands = [_constant(builder, value) if isinstance(value, torch.Tensor) else value for value in operands]
+    result = step.plan(builder, weights, *operands)
     if isinstance(result, PlannedTensor):
         result = as_value(result)
-    result.dtype = step.dtype
+    if step.dtype is not None:
+        result.dtype = step.dtype
     return result
 
 
