@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import fx, nn
 
+from autolayout import devices
 from autolayout.capture.operators import names
-from autolayout.capture.program import expect, info, outline, tensor_meta, values_in
+from autolayout.capture.program import TensorMeta, expect, info, outline, tensor_meta, values_in
 from autolayout.layers.code import Named
 from autolayout.layers.implementation import FusionGroup
 from autolayout.layers.partition import Layer, Partition
@@ -47,12 +48,16 @@ def join_all(graph: fx.Graph, partition: Partition) -> None:
             members, join = {node: None} if own else {}, own
 
 
+def _is_on_the_host(value: object) -> bool:
+    return isinstance(value, TensorMeta) and devices.of(value.device).is_host
+
+
 def _made_from_sizes(partition: Partition) -> set[str]:
     """Return the names of the tensors that depend on sizes alone, and that nothing writes to or hands out."""
     analysis, found = partition.analysis, set[str]()
     for node in () if analysis.training else analysis.nodes.values():
         results, group = values_in(info(node).value), analysis.aliasing.group.get(node)
-        if group is None or group.external or group.writes or any(getattr(x, "device", "") != "cpu" for x in results):
+        if group is None or group.external or group.writes or not all(map(_is_on_the_host, results)):
             continue
         is_pure = not (info(node).random or info(node).effect or "empty" in kind(node))
         if is_pure and all(v.name in found or type(info(v).value) in (int, float) for v in node.all_input_nodes):
