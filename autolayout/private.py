@@ -201,6 +201,17 @@ def dispatch_mode_class() -> Any:
     return _TorchDispatchMode
 
 
+# Unlike a mode's own __enter__ and __exit__, these take one step, which Ctrl-C cannot split.
+push_dispatch_mode: Callable[[Any], None] = _find("_C._push_on_torch_dispatch_stack")
+_pop_dispatch_mode = _find("_C._pop_torch_dispatch_stack")
+
+
+def pop_dispatch_mode(mode: Any) -> None:
+    """Take a dispatch mode off this thread's stack, if it is the innermost."""
+    if _dispatch_modes() and _dispatch_mode_at(_dispatch_modes() - 1) is mode:
+        _pop_dispatch_mode(None)
+
+
 def default_arguments(overload: Any) -> dict[str, Any]:
     """Return the names of an aten operator's arguments, in order, each with its default or None."""
     return {argument.name: argument.default_value for argument in overload._schema.arguments}

@@ -90,11 +90,12 @@ def layout_of(tensor: torch.Tensor) -> tuple:
 
 
 class Recorder(private.dispatch_mode_class()):  # type: ignore[misc]
-    """Notes what runs inside its ``with`` block, and keeps every tensor alive so that no address is used twice.
+    """Notes what runs under ``record``, and keeps every tensor alive so that no address is used twice.
 
     Attributes:
         bases: The tensors that it has met, from the inputs on.
         allocated: By base, the ``layout_of`` each tensor that was made empty for a kernel to fill.
+        is_paused: Whether it lets everything pass unnoted.
     """
 
     changes_no_operator = True  # so the kernels may run under it
@@ -110,14 +111,23 @@ class Recorder(private.dispatch_mode_class()):  # type: ignore[misc]
         self._steps: list[Launch | OperatorCall] = []
         self.allocated: dict[int, tuple] = {}
         self._bytes = 0
+        self.is_paused = False
 
-    def __enter__(self) -> Recorder:
-        _local.recorder = self
-        return super().__enter__()
+    def record(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function, and note what it runs."""
+        try:
+            try:
+                _local.recorder = self
+                private.push_dispatch_mode(self)
+                return function(*args)
+            finally:
+                self._stop()
+        finally:
+            self._stop()  # Ctrl-C may have cut the first one short
 
-    def __exit__(self, *error: Any) -> None:
+    def _stop(self) -> None:
         _local.recorder = None
-        super().__exit__(*error)
+        private.pop_dispatch_mode(self)
 
     def add(self, tensor: torch.Tensor) -> int:
         """Number a tensor whose storage is new."""
@@ -181,7 +191,7 @@ class Recorder(private.dispatch_mode_class()):  # type: ignore[misc]
         return made
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if _local.recorder is None:
+        if self.is_paused:
             return operator(*args, **kwargs or {})
         if _UNREPEATABLE.intersection(operator.tags):
             raise Unrecordable(f"{operator} depends on more than shapes")
@@ -198,17 +208,21 @@ _local = _PerThread()
 
 def active() -> Recorder | None:
     """Return the Recorder that is noting this thread's work, if there is one."""
-    return _local.recorder
+    notes = _local.recorder
+    return None if notes is None or notes.is_paused else notes
 
 
 @contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
     """Keep the block's work out of the notes. Recorded code cannot then use the tensors that it makes."""
-    before, _local.recorder = _local.recorder, None
+    notes = active()
     try:
+        if notes is not None:
+            notes.is_paused = True
         yield
     finally:
-        _local.recorder = before
+        if notes is not None:
+            notes.is_paused = False
 
 
 def as_one_step(function: _Function) -> _Function:
@@ -219,6 +233,6 @@ def as_one_step(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def run(*args: Any) -> Any:
-        return function(*args) if _local.recorder is None else _local.recorder.run(function, args, {}, False)
+        return function(*args) if (notes := active()) is None else notes.run(function, args, {}, False)
 
     return run  # type: ignore[return-value]

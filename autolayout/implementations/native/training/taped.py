@@ -82,8 +82,7 @@ class _Passes:
         for tensor in given:
             inputs.append(_zeros_like(tensor))
             recorder.add(inputs[-1])
-        with recorder:
-            result = compute(*inputs)
+        result = recorder.record(compute, *inputs)
         forward, output, made = recorder.take_steps(), recorder.view_of(result), len(recorder.bases)
         if output.base < len(inputs) or not result.numel() or not is_dense(result.shape, result.stride()):
             raise Unrecordable("its result is a part of another tensor")
@@ -94,8 +93,8 @@ class _Passes:
         if self.has_gradients:
             grad = _zeros_like(result.detach())
             self.grad_base, self.grad_strides = recorder.add(grad), grad.stride()
-            with recorder:  # this raises if the result does not depend on one of them
-                found = iter(torch.autograd.grad(result, [x for x in inputs if x.requires_grad], grad))
+            learning = [x for x in inputs if x.requires_grad]  # torch raises if the result does not depend on one
+            found = iter(recorder.record(torch.autograd.grad, result, learning, grad))
             gradients = [recorder.view_of(next(found)) if x.requires_grad else None for x in inputs]
         tapes = tapes_of(recorder, forward, output, recorder.take_steps(), gradients, made)
         self.forward, self.backward, self.saved, self.base_count = tapes

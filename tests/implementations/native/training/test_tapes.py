@@ -1,6 +1,8 @@
 """Layers that run from tapes give what they give one by one, and behave under autograd as torch's own do."""
 
 import copy
+import itertools
+import sys
 import threading
 import weakref
 from collections import Counter
@@ -275,8 +277,7 @@ def test_code_that_depends_on_values_is_not_taped(runs):
 def test_an_operator_may_change_its_strides_after_it_was_recorded():
     notes, x, layouts = recorder.Recorder(), image(), [torch.channels_last, torch.contiguous_format]
     notes.add(x)
-    with notes:
-        row = recorder.as_one_step(lambda x: x.clone(memory_format=layouts.pop(0)))(x)[1, 2, 3]
+    row = notes.record(recorder.as_one_step(lambda x: x.clone(memory_format=layouts.pop(0))), x)[1, 2, 3]
     x = image()
     (got,) = tape.Tape(notes.take_steps(), [notes.view_of(row)], {})([x, None])
     assert torch.equal(got, x[1, 2, 3])
@@ -291,8 +292,32 @@ def test_large_tensors_are_not_taped(runs, monkeypatch):
 def test_a_recorder_refuses_tensors_and_memory_that_it_was_not_given():
     given, other, notes = torch.ones(4), torch.ones(4), recorder.Recorder()
     notes.add(given)
-    with notes, pytest.raises(recorder.Unrecordable, match="tensor that it was not given"):
-        other.add_(given)
+    with pytest.raises(recorder.Unrecordable, match="tensor that it was not given"):
+        notes.record(other.add_, given)
     with pytest.raises(recorder.Unrecordable, match="memory that it was not given"):
         notes.note_launches([], [other.data_ptr()])
     assert other.tolist() == [1] * 4 and recorder.active() is None
+
+
+def test_an_interrupt_at_any_line_of_a_recording_leaves_no_recorder_behind():
+    def is_interrupted(nth):
+        notes, x, lines = recorder.Recorder(), torch.ones(4), itertools.count()
+        notes.add(x)
+
+        def trace(frame, event, arg):
+            if event in ("call", "line") and next(lines) == nth:
+                raise KeyboardInterrupt
+            return trace
+
+        before = sys.gettrace()
+        try:
+            sys.settrace(trace)
+            notes.record(lambda: recorder.as_one_step(torch.neg)(x + 1))
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(before)
+        assert recorder.active() is None and torch._C._len_torch_dispatch_stack() == 0
+        return next(lines) > nth
+
+    assert sum(itertools.takewhile(bool, map(is_interrupted, itertools.count()))) > 50
