@@ -109,6 +109,16 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def unsaved_buffers(module: torch.nn.Module) -> list[tuple[str, Any]]:
+    """Return a module's own buffers that are not persistent, with their names."""
+    return [item for item in module._buffers.items() if item[0] in module._non_persistent_buffers_set]
+
+
+def has_current_flat_weights(module: Any) -> bool:
+    """Return whether a recurrent module's next call will leave its list of weights as it is."""
+    return not module._weights_have_changed()
+
+
 def same_metadata(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Return a test that as many other tensors have the types, dispatch keys, dtypes, shapes and strides of these."""
     return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

@@ -34,9 +34,8 @@ class NotSelfContained(Exception):
 
 def _is_bookkeeping(node: fx.Node) -> bool:
     """Return whether a node only computes a number or picks an item, so that it can go if nothing uses it."""
-    return node.target is operator.getitem or (
-        type(info(node).value) in (int, float, bool, str) and not info(node).opaque
-    )
+    is_number = type(info(node).value) in (int, float, bool, str) and not info(node).opaque
+    return is_number or node.target is operator.getitem or "is_scalar" in node.meta
 
 
 class _Extractor:

@@ -26,6 +26,7 @@ MEMORY_READS = names("stride is_contiguous storage_offset dim_order requires_gra
 VALUE_READS = names(
     "item tolist numpy __bool__ __int__ __float__ __index__ __array__ __contains__ equal allclose is_nonzero data_ptr"
 )
+FIXED_LENGTH = names("lstm gru")  # of the tuple that they return
 RANK_VARIES = names("squeeze squeeze_ squeeze_copy")
 
 

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autolayout import private
-from autolayout.capture import aten, operators
+from autolayout.capture import aten, operators, scalars
 from autolayout.capture.frames import Frame, GraphBreak, ambient_state, current_source
 from autolayout.capture.numbers import TracedNumber, concrete, traced
 from autolayout.capture.program import NodeInfo, TensorMeta, expect, info, map_values, outline, values_in
@@ -101,6 +101,7 @@ class Tracer(TorchFunctionMode):
         for path, tensor in tensors_by_path(root):
             self.attributes.setdefault(id(tensor), (tensor, []))[1].append(path)
         self.mutations = MutationTracker()
+        self.scalars = scalars.Scalars(self.add)
         self.hook: Any = None  # the observer's trace function
         self.calls = 0  # of torch functions, including those that only read a size
         self.operations = 0  # those that may raise for another input
@@ -257,6 +258,9 @@ class Tracer(TorchFunctionMode):
             return self._metadata(name, args, kwargs, func(*concrete(args), **concrete(kwargs)))
         if not tensor_leaves((args, kwargs)) and name in operators.NO_TENSORS:
             return func(*concrete(args), **concrete(kwargs))
+        if name in scalars.READS and (number := self._number_in(args[0])) is not args[0]:
+            return self._read(name, number, func(*args))
+        args, kwargs = self._with_numbers(name, args, kwargs)
         self.operations += 1
         if type(func) is FunctionType and not is_library(func.__globals__.get("__name__")):
             self.block(f"calls {name} through torch's override protocol, which hides what it does")
@@ -283,7 +287,32 @@ class Tracer(TorchFunctionMode):
         if is_plain(result) and result.is_floating_point() and not any(t.is_floating_point() for t in pending.tensors):
             self.frame.rely_on(torch.get_default_dtype)
         custom = private.is_custom_operator(func) and aten.aten_name(func) is None
-        return self.finish(pending, op, target, result, short, opaque=custom, effect=custom, checked=custom)
+        result = self.finish(pending, op, target, result, short, opaque=custom, effect=custom, checked=custom)
+        if self.scalars.follow(func, args, kwargs, result, self.frame) and result in self.bound:
+            self.bound[result].meta["is_scalar"] = True
+        return result
+
+    def _with_numbers(self, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple:
+        """Return an operation's arguments with numbers for the 0-d tensors that it reads as sizes."""
+        args, kwargs = scalars.with_numbers(name, args, kwargs, self._number_in)
+        if self.scalars.lose(name, args, kwargs):
+            self.block(f"passes {name} a buffer whose value it has read in Python", "Keep the value a Python number.")
+        return args, kwargs
+
+    def _number_in(self, tensor: torch.Tensor) -> Any:
+        """Return the number in a 0-d tensor if the graph can compute it from sizes, and otherwise the tensor."""
+        number = self.scalars.number_in(tensor, self.frame)
+        if isinstance(number, fx.Node):
+            return traced(self, number, info(number).value)
+        return tensor if number is None else number
+
+    def _read(self, name: str, number: Any, result: Any) -> Any:
+        """Return what Python gets for reading such a number. Only ``item()`` may return a stand-in."""
+        if isinstance(number, TracedNumber):
+            if name == "item" and type(result) is not bool:
+                return number
+            self.guard(number.source, number.value)
+        return result
 
     def _guard_rates(self, args: tuple, kwargs: dict[str, Any]) -> None:
         """Guard on whether each traced probability is zero: then torch neither draws nor copies."""
@@ -371,7 +400,7 @@ class Tracer(TorchFunctionMode):
             )
         if checked:
             self.guard_outline(node, result)
-        elif type(result) in (tuple, list) and not opaque:  # torch's named tuples have fixed lengths
+        elif type(result) in (tuple, list) and not (opaque or name in operators.FIXED_LENGTH):  # named tuples are fixed
             self.guard(
                 self.add("call_function", operators.LEN, (node,), {}, NodeInfo(len(result), self.frame.path)),
                 len(result),

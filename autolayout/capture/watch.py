@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from autolayout import private
-from autolayout.capture import aten, operators
+from autolayout.capture import aten, operators, scalars
 from autolayout.capture.calls import CallFollower, has_hooks, is_callable_whole, is_torchs_own
 from autolayout.capture.frames import Frame, ambient_state, calls_untraced, forget_sources, summarize
 from autolayout.capture.program import values_in
@@ -117,6 +117,10 @@ class _Watcher(Tracer):
         has_tensors = bool(tensor_leaves((args, kwargs)))
         if name in operators.SIZES or name in operators.STATIC or (name in operators.NO_TENSORS and not has_tensors):
             return
+        if name in scalars.READS and self.scalars.number_in(args[0], self.frame) is not None:
+            return
+        args, kwargs = self._with_numbers(name, args, kwargs)
+        self.scalars.follow(func, args, kwargs, result, self.frame)
         self.operations += 1
         if self.operations > MOST_OPERATIONS:
             raise RuntimeError(f"it runs more than {MOST_OPERATIONS:,} operations")

@@ -7,12 +7,12 @@ import os
 import sys
 import threading
 import types
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
 
-from autolayout import private
+from autolayout import devices, private
 from autolayout.core.layout import order_of
 from autolayout.core.modules import Replacement, base_class
 from autolayout.core.objects import MISSING, is_python_class, slot_value, slots_of
@@ -28,6 +28,14 @@ logger = logging.getLogger(__name__)
 ORDER = ".dim_order()"  # the step to a tensor's dimension order
 
 _TENSOR_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def holds_one_number(value: object) -> TypeGuard[torch.Tensor]:
+    """Return whether a value is an ordinary 0-d tensor on the host, which needs no gradient."""
+    if not isinstance(value, torch.Tensor) or type(value) is not torch.Tensor or value.layout != torch.strided:
+        return False
+    is_real = not (value.requires_grad or value.is_complex() or value.is_quantized)
+    return is_real and value.dim() == 0 and devices.of(value.device).is_host
 
 
 class Inspector:
@@ -128,6 +136,10 @@ class Inspector:
             fast_check.table_or_empty(table)
         info.unique = info.is_module = True
         info.parts |= {f".{name}": item for table in tables for name, item in dict.items(table)}
+        numbers = {name: state["_buffers"].get(name) for name in sorted(self.reads.numbers)}
+        if numbers := {name: buffer for name, buffer in numbers.items() if holds_one_number(buffer)}:
+            values = fast_check.probe(lambda: list(map(torch.Tensor.tolist, numbers.values())))
+            info.parts |= {f".{name}.item()": value for name, value in zip(numbers, values, strict=True)}
         if count := sum(map(len, hooks)):
             info.label += f" with {count} hook{'s' * (count > 1)}"
         if not outermost and state.get("_compiled_call_impl") is not None:

@@ -28,7 +28,16 @@ CODE = "code"  # a function ran, and maybe loaded a source
 ENVIRONMENT = "environment"  # an environment variable was looked up
 LOG_LEVEL = "log level"  # a logger was asked whether it is enabled for this level
 WHOLE = "whole"  # every attribute of a class's instances was read, as vars() does
+NUMBER = "number"  # the value of a 0-d buffer of this name was used as a Python number
 FEATURE = "feature"  # one of those below
+_SETS = {  # the attribute of Reads for each kind
+    ATTRIBUTE: "names",
+    ENVIRONMENT: "environment",
+    LOG_LEVEL: "log_levels",
+    WHOLE: "whole",
+    NUMBER: "numbers",
+    FEATURE: "features",
+}
 
 EVERY_CLASS = "*"
 COMPARES_IDENTITY = "compares identity"
@@ -60,6 +69,7 @@ class Reads:
     environment: set[str] = field(default_factory=set)
     log_levels: set[str] = field(default_factory=set)
     whole: set[str] = field(default_factory=set)
+    numbers: set[str] = field(default_factory=set)
     features: set[str] = field(default_factory=set)
 
     def add(self, read: Read) -> None:
@@ -68,11 +78,8 @@ class Reads:
             sources = self.sources.setdefault(read.key, set())
             if read.source:
                 sources.add(read.source)
-        elif read.kind == LOG_LEVEL:
-            self.log_levels.add(read.key)
         else:
-            sets = {ATTRIBUTE: self.names, ENVIRONMENT: self.environment, WHOLE: self.whole, FEATURE: self.features}
-            sets[read.kind].add(read.key)
+            getattr(self, _SETS[read.kind]).add(read.key)
 
     def is_whole(self, kind: type) -> bool:
         """Return whether the code read every attribute of this class's instances."""

@@ -11,6 +11,7 @@ from torch import fx, nn
 from autolayout import devices
 from autolayout.capture.operators import names
 from autolayout.capture.program import TensorMeta, expect, info, outline, tensor_meta, values_in
+from autolayout.capture.scalars import on_scalars
 from autolayout.layers.code import Named
 from autolayout.layers.implementation import FusionGroup
 from autolayout.layers.partition import Layer, Partition
@@ -21,7 +22,7 @@ from autolayout.weights.cache import WeightCache
 _CATS = names("cat concat")
 _MOVES = _CATS | VIEWS | names("contiguous")
 _ARITHMETIC_HOMES = ("_operator", "math")
-_ARITHMETIC = (expect, outline, max, min, int, float, bool, len, abs, round)
+_ARITHMETIC = (expect, outline, on_scalars, max, min, int, float, bool, len, abs, round)
 
 
 def offer(

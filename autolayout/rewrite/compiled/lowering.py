@@ -16,6 +16,7 @@ from torch import fx, nn
 from autolayout import private
 from autolayout.capture.interruptions.nodes import Interruption
 from autolayout.capture.program import Program, expect, info, map_values, tensor_meta
+from autolayout.capture.scalars import on_scalars
 from autolayout.core.arguments import build_record
 from autolayout.core.layout import Order, channels_last, to_channels_last, to_layout
 from autolayout.layers import candidates
@@ -46,6 +47,8 @@ def why_not_traceable(program: Program) -> str | None:
         is_python = info(node).opaque or info(node).effect or isinstance(node.target, Interruption)
         if is_python and node.target is not build_record:
             return "its graph calls code that was not traced"
+        if node.target is on_scalars:
+            return "it computes sizes with tensors"
     return None
 
 
