@@ -85,6 +85,7 @@ CONTENDERS: dict[str, Callable[..., Callable[..., Any]]] = {
     "onnxruntime": _onnxruntime,
     "openvino": _openvino,
     "autolayout": autolayout.optimize,
+    "with_compile": functools.partial(autolayout.optimize, compile=True),
 }
 
 
@@ -97,7 +98,7 @@ class Result:
         speedup: The median of the ratios to the original's step in the same round.
         set_up: The seconds that it took to get ready, its first step included.
         error: The error of its first output, relative to the original's.
-        report: The report, for the contender ``"autolayout"``.
+        report: The report, for ``"autolayout"`` and ``"with_compile"``.
     """
 
     times: list[float]
@@ -127,7 +128,8 @@ def timed(function: Callable[[], Any], device: str = "cpu") -> float:
     return time.perf_counter() - start
 
 
-def _step(model: nn.Module, run: Callable[..., Any], x: torch.Tensor, autocast: torch.dtype | None) -> torch.Tensor:
+def step(model: nn.Module, run: Callable[..., Any], x: torch.Tensor, autocast: torch.dtype | None) -> torch.Tensor:
+    """Call ``run``, go backward too if the model is in train mode, and return the first output."""
     with torch.set_grad_enabled(model.training), torch.autocast(x.device.type, autocast, autocast is not None):
         outputs = tree_leaves(run(x))
     if model.training:
@@ -136,7 +138,7 @@ def _step(model: nn.Module, run: Callable[..., Any], x: torch.Tensor, autocast: 
     return outputs[0].detach()
 
 
-def _take_turns(steps: dict[str, Callable[[], Any]], rounds: int, device: str, settle: bool) -> dict[str, list[float]]:
+def take_turns(steps: dict[str, Callable[[], Any]], rounds: int, device: str, settle: bool) -> dict[str, list[float]]:
     """Return each step's times, in rotating order. With ``settle``, an untimed call goes before each timed one."""
     names = list(steps)
     times: dict[str, list[float]] = {name: [] for name in names}
@@ -177,15 +179,15 @@ def race(
     for name in ("original", *names):
         model, start = copy.deepcopy(source), time.perf_counter()
         run = CONTENDERS[name](model, x, autocast=autocast, **options)
-        steps[name] = functools.partial(_step, model, run, x, autocast)
+        steps[name] = functools.partial(step, model, run, x, autocast)
         torch.manual_seed(1)
         outputs[name] = steps[name]().to(torch.float32, copy=True)  # a CUDA graph overwrites its output
         set_up[name] = time.perf_counter() - start
-        if name == "autolayout":
+        if name in ("autolayout", "with_compile"):
             reports[name] = autolayout.report_of(run)
         steps[name]()
     # On the CPU, the previous contender's threads may still be spinning. A training step is too long to notice.
-    times = _take_turns(steps, rounds, device, settle=devices.of(device).is_host and not training)
+    times = take_turns(steps, rounds, device, settle=devices.of(device).is_host and not training)
     want = outputs["original"]
     return {
         name: Result(
