@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from autolayout import private
-from autolayout.capture import attention
+from autolayout.capture import torch_modules
 from autolayout.capture.boundary import classes_in, containers, graph_output, only_tensors, trace_numbers
 from autolayout.capture.frames import Frame, GraphBreak, ambient_state, calls_untraced, source_of, summarize
 from autolayout.capture.interruptions.cutting import Cuts, Cutter, Replayer
@@ -29,7 +29,7 @@ from autolayout.core.modules import Replacement, original_of, own_method
 from autolayout.guards.sources import ATTRIBUTE, CALLS_ITSELF, FEATURE, Read
 
 # These take fused paths that a trace would switch off, or talk to other processes.
-_WHOLE = (*attention.MODULES, nn.RNNBase)
+_WHOLE = (*torch_modules.ATTENTION, nn.RNNBase)
 _RUNS_WHOLE = GraphBreak("is a torch module that runs as a whole", contained=True)
 # Python and torch look these up on behalf of every call.
 _IMPLICIT_NAMES = ("forward", "_call_impl", "setup_context")
@@ -177,16 +177,16 @@ class CallFollower:
         elif _runs_whole(module):
             is_traced = graph_break is None and self.is_following()
             with self.tracer.paused():
-                is_traced = is_traced and self._can_trace_attention(module, args, kwargs)
-                if is_traced and not isinstance(self.tracer.frame.module, attention.MODULES):
-                    forward = attention.with_fused_strides(self.tracer, module, forward)
+                is_traced = is_traced and self._can_trace(module, args, kwargs)
+                if is_traced and not isinstance(self.tracer.frame.module, torch_modules.ATTENTION):
+                    forward = torch_modules.with_fused_strides(self.tracer, module, forward)
             graph_break = None if is_traced else _RUNS_WHOLE
         return self._follow(module, self._with_cuts(module, "forward", forward), names, args, kwargs, graph_break)
 
-    def _can_trace_attention(self, module: nn.Module, args: tuple, kwargs: dict) -> bool:
+    def _can_trace(self, module: nn.Module, args: tuple, kwargs: dict) -> bool:
         caller = self.tracer.frame
         is_inside_whole = caller.graph_break is _RUNS_WHOLE
-        return self.tracer.traces_numbers and not is_inside_whole and attention.can_trace(module, args, kwargs)
+        return self.tracer.traces_numbers and not is_inside_whole and torch_modules.can_trace(module, args, kwargs)
 
     def _follow(self, module: nn.Module, call: Callable[..., Any], names: tuple, args: tuple, kwargs: dict,
                 graph_break: GraphBreak | None, method: str = "forward") -> Any:  # fmt: skip

@@ -10,7 +10,16 @@ The ``training`` package holds the layers that run under autograd. ``abi`` decla
 
 from autolayout.core import layout, prefetch
 from autolayout.implementations.native import training
-from autolayout.implementations.native.ops import attention, moves, norms, pointwise, pools, products, weights
+from autolayout.implementations.native.ops import (
+    attention,
+    moves,
+    norms,
+    pointwise,
+    pools,
+    products,
+    recurrence,
+    weights,
+)
 from autolayout.weights import memory
 
 
@@ -19,5 +28,5 @@ def add_entries() -> None:
     memory.use_hash_kernel(weights.hash_kernel)
     prefetch.use_kernel(weights.prefetch_kernel)
     layout.use_transposer(moves.transpose)
-    for family in (pointwise, moves, pools, norms, products, attention, training):
+    for family in (pointwise, moves, pools, norms, products, attention, recurrence, training):
         family.add_entries()

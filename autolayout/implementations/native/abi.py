@@ -119,6 +119,10 @@ Reduce = _struct(
 Table = _struct("Table", "pointer offsets", "i64 count adjacent")
 Matrices = _struct("Matrices", "pointer starts", "Table rows columns")
 Matmul = _struct("Matmul", "i64 count blocks rows", "Matrices out left right")
+RECURRENT_ROWS = _constant("RECURRENT_ROWS", 24)
+Recurrence = _struct(
+    "Recurrence", "i64 count directions gates units", "pointer weights bias", "Matrices out input hidden cells"
+)
 Adjustment = _struct("Adjustment", "i64 kind", "double fill", "Matrices operand")
 Attention = _struct(
     "Attention", "i64 count blocks is_causal masked_is_zero", "double scale", "Matrices out queries keys values",

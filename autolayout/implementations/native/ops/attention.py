@@ -31,7 +31,8 @@ def _table(builder: Builder, x: Strided, axis: Axis) -> abi.Struct:
     return abi.Table(builder.table(offsets), len(offsets), np.array_equal(offsets, np.arange(len(offsets))))
 
 
-def _matrices(builder: Builder, x: Strided) -> abi.Struct:
+def matrices(builder: Builder, x: Strided) -> abi.Struct:
+    """Return where the matrices in a view's last two axes lie. The executable's memory must be laid out."""
     leading = [dim for axis in x.axes[:-2] for dim in axis if dim[1] < IMAGE]
     starts = builder.table(strided.offsets_of(x.buffer, leading, x.start))
     return abi.Matrices(starts, _table(builder, x, x.axes[-2]), _table(builder, x, x.axes[-1]))
@@ -92,10 +93,10 @@ def attend(
         rows = 2 * abi.KEY_CHUNK + queries.shape[-1] + values.shape[-1]
         builder.scratch = max(builder.scratch, rows * library.panel_channels())
         steps = zip(scores.adjustments, others, strict=True)
-        adjustments = [abi.Adjustment(step.kind, step.fill, _matrices(builder, x)) for step, x in steps]
+        adjustments = [abi.Adjustment(step.kind, step.fill, matrices(builder, x)) for step, x in steps]
         return "al_attention", abi.Attention(
             count, blocks, is_causal, masked_is_zero, scores.scale,
-            *[_matrices(builder, x) for x in (out, queries, keys, values)], len(others), builder.records(adjustments),
+            *[matrices(builder, x) for x in (out, queries, keys, values)], len(others), builder.records(adjustments),
         )  # fmt: skip
 
     builder.calls.append(KernelCall((out.buffer, *[x.buffer for x in operands]), arguments))
@@ -126,7 +127,7 @@ def _product(builder: Builder, left: Strided, right: Strided) -> Strided:
         bands = max(divide_up(rows, _MOST_ROWS), min(divide_up(work.threads, work.images * count * blocks), rows // 12))
         band = divide_up(rows, bands)
         builder.scratch = max(builder.scratch, (abi.MATMUL_CHUNK + band) * library.panel_channels())
-        return "al_matmul", abi.Matmul(count, blocks, band, *[_matrices(builder, x) for x in (out, left, right)])
+        return "al_matmul", abi.Matmul(count, blocks, band, *[matrices(builder, x) for x in (out, left, right)])
 
     builder.calls.append(KernelCall((out.buffer, left.buffer, right.buffer), arguments))
     return result

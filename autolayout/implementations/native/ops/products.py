@@ -154,21 +154,26 @@ def _find_linear(graph: GraphView, node: fx.Node) -> Match | None:
     return Match(tuple(nodes), nodes[-1], detail=(*constants, activation))
 
 
+def linear(
+    builder: Builder, weights: ConvolutionWeights | LiveWeights, given: Any, activation: abi.Struct = abi.NO_ACTIVATION
+) -> Computed:
+    """Add a product over a value's last axis, and return its result."""
+    buffer, x = builder.rows(given)
+    row = PlannedTensor(buffer, (builder.batch or 1, buffer.channels, buffer.pixels))
+    if isinstance(weights, LiveWeights):
+        out = convolve_live(builder, weights, row, activation=activation)
+    else:
+        out = convolve(builder, weights, row, activation=activation)
+    axes = *x.axes[:-1], *axes_of([weights.outputs], [1])
+    return Computed(Strided(out.buffer, axes), tuple(range(len(axes))))
+
+
 def _build_linear(site: Site) -> layer.NativeLayer:
     *constants, activation = site.detail
+    plan = functools.partial(linear, activation=activation)
 
     def derive(weight: torch.Tensor, bias: torch.Tensor | None) -> ConvolutionWeights:
         return ConvolutionWeights(weight.float().unsqueeze(2), bias, pointwise(1))
-
-    def plan(builder: Builder, weights: ConvolutionWeights | LiveWeights, given: Any) -> Computed:
-        buffer, x = builder.rows(given)
-        row = PlannedTensor(buffer, (builder.batch or 1, buffer.channels, buffer.pixels))
-        if isinstance(weights, LiveWeights):
-            out = convolve_live(builder, weights, row, activation=activation)
-        else:
-            out = convolve(builder, weights, row, activation=activation)
-        axes = *x.axes[:-1], *axes_of([weights.outputs], [1])
-        return Computed(Strided(out.buffer, axes), tuple(range(len(axes))))
 
     def live(weight: torch.Tensor, bias: torch.Tensor | None) -> LiveWeights | None:
         return live_weights(pointwise(1), weight.unsqueeze(2), bias)

@@ -1,7 +1,7 @@
-"""Trace into torch's attention modules in inference on the CPU, where the native kernels can take what is inside.
+"""Trace into torch's attention and recurrent modules in inference on the CPU, where the native kernels take over.
 
-A trace sees only their ordinary path. With ``batch_first``, torch may take a fused one instead. That gives the same
-values unless there is a mask, but it returns a contiguous tensor.
+A trace sees only an attention module's ordinary path. With ``batch_first``, torch may take a fused one instead.
+That gives the same values unless there is a mask, but it returns a contiguous tensor.
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ from torch import nn
 from autolayout import devices, private
 from autolayout.capture.tracer import Tracer, tensor_leaves
 
-MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_RECURRENT = (nn.LSTM, nn.GRU)
 
 
 def _may_fuse(module: nn.Module) -> bool:
@@ -23,12 +24,15 @@ def _may_fuse(module: nn.Module) -> bool:
 
 
 def can_trace(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> bool:
-    """Return whether a graph may hold the operations of a call of one of ``MODULES``."""
+    """Return whether a graph may hold the operations of a call of one of torch's modules."""
     tensors = tensor_leaves((args, kwargs))
-    if not isinstance(module, MODULES) or torch.is_grad_enabled() or any(inner.training for inner in module.modules()):
+    if torch.is_grad_enabled() or any(inner.training for inner in module.modules()):
         return False
     if not tensors or any(tensor.is_nested or not devices.of(tensor.device).is_host for tensor in tensors):
         return False
+    if not isinstance(module, ATTENTION):
+        is_padded = bool(args) and args[0] is tensors[0]  # rather than a PackedSequence
+        return type(module) in _RECURRENT and is_padded and private.has_current_flat_weights(module)
     has_mask = len(tensors) > (3 if isinstance(module, nn.MultiheadAttention) else 1)
     shows_its_layout = tensors[0].shape[:-1].numel() > 1
     return not _may_fuse(module) or (shows_its_layout and not has_mask)
