@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from autolayout.errors import InputError
-from autolayout.layers.implementation import DEVICES, MODES, Implementation, Pattern
+from autolayout.layers.implementation import DEVICES, MODES, NATIVE_CALLS, OPERATORS, Implementation, Pattern
 from autolayout.layers.site import Site
 from autolayout.plan.records import CHANNELS_LAST, LAYOUTS, TORCH
 
@@ -56,6 +56,7 @@ def register(
     supersedes: bool = False,
     unseen_us: float = 0.0,
     join: Callable[..., Callable[..., Any]] | None = None,
+    taped_as: str | None = None,
 ) -> Implementation:
     """Offer another way to compute some layers. Where nothing is timed, the latest registration is preferred.
 
@@ -81,6 +82,8 @@ def register(
         unseen_us: Microseconds to add to its time: what it costs inside a model, but not when it is timed alone.
         join: Takes a FusionGroup of neighbouring layers whose implementations share this same function, and returns one
             kernel for all of them.
+        taped_as: Lets the CPU's training tapes record it once and replay it: ``"operators"`` if it calls the same
+            torch operators whatever its inputs' values, and ``"native calls"`` if it also calls the native library.
 
     Returns:
         The new entry, as ``registered`` lists it.
@@ -116,6 +119,7 @@ def register(
         unseen_us=unseen_us,
         available=available,
         join=join,
+        taped_as=None if taped_as is None else _subset("taped_as", taped_as, (OPERATORS, NATIVE_CALLS))[0],
         serial=next(_serials),
     )
     return _add(entry)

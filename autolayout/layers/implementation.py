@@ -16,6 +16,7 @@ from autolayout.plan.records import INFERENCE, TRAINING
 
 DEVICES = devices.TYPES
 MODES = (INFERENCE, TRAINING)
+OPERATORS, NATIVE_CALLS = "operators", "native calls"  # what a training tape records of a kernel
 
 
 class GraphView:
@@ -151,6 +152,7 @@ class Implementation:
     available: Callable[[], str | None] | None = None
     join: Callable[..., Callable[..., Any]] | None = None
     converts_input: bool = False
+    taped_as: str | None = None
     default_on: tuple[str, ...] = DEVICES  # the devices on which ``default`` holds
     serial: int = 0  # counts registrations; a later one is preferred
 

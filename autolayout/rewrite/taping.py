@@ -13,6 +13,7 @@ from autolayout.capture.program import info, tensor_meta
 from autolayout.implementations.native.training.taped import TapedLayers
 from autolayout.layers import candidates, rules
 from autolayout.layers.code import Named, compile_graph, with_ancestors
+from autolayout.layers.implementation import NATIVE_CALLS, OPERATORS
 from autolayout.layers.partition import Layer, Partition
 from autolayout.layers.rules import kind
 from autolayout.layers.site import attribute_reader
@@ -23,8 +24,6 @@ from autolayout.weights.cache import WeightCache
 _MOST_KERNELS = 16  # a run keeps all its saved tensors, and holds back its weights' gradients, until its backward ends
 # What these do depends only on shapes, or else on a value that they get through an operator, where a tape sees it.
 _OPERATIONS = rules.SAME_AXES | rules.VIEWS | rules.TOKENS | {"matmul", "bmm"}
-_NATIVE = "native_train_"
-_OTHER_IMPLEMENTATIONS = (TORCH, "summed_mean", "linear_conv", "relaid_conv")  # which use only torch's operators
 
 
 def _updated(layer: Layer) -> set[fx.Node]:
@@ -48,8 +47,13 @@ class _Joiner:
         name = self.choices.get(node.meta.get("layer", ""), AS_WRITTEN).implementation
         return name if isinstance(node.target, Named) and vars(node.target)["__name__"] == name else None
 
+    def taped_as(self, layer: Layer) -> str | None:
+        name = self.choices.get(layer.name, AS_WRITTEN).implementation
+        return OPERATORS if name == TORCH else layer.matches[name][0].taped_as
+
     def is_native(self, node: fx.Node) -> bool:
-        return (self.implementation(node) or "").startswith(_NATIVE)
+        is_kernel = self.implementation(node) is not None
+        return is_kernel and self.taped_as(self.partition.by_name[node.meta["layer"]]) == NATIVE_CALLS
 
     def attributes(self, layer: Layer) -> list[fx.Node]:
         analysis = self.partition.analysis
@@ -61,8 +65,7 @@ class _Joiner:
         layer = self.partition.by_name.get(node.meta.get("layer", ""))
         if layer is None or node.op not in ("call_function", "call_method", "get_attr"):
             return False
-        name = self.choices.get(layer.name, AS_WRITTEN).implementation
-        if not (name.startswith(_NATIVE) or name in _OTHER_IMPLEMENTATIONS):
+        if self.taped_as(layer) is None:
             return False
         if any(meta.opaque or meta.effect or meta.random or meta.hands_out for meta in map(info, layer.nodes)):
             return False

@@ -13,7 +13,7 @@ from autolayout.capture.program import info
 from autolayout.core.layout import FORMATS, channels_last, dense_strides, order_of, to_layout
 from autolayout.implementations.patterns.geometry import Geometry, as_rows, conv_operands, from_rows, geometry_of
 from autolayout.implementations.registry import register
-from autolayout.layers.implementation import GraphView, Match, Pattern
+from autolayout.layers.implementation import OPERATORS, GraphView, Match, Pattern
 from autolayout.layers.site import Site
 from autolayout.plan.records import TRAINING
 
@@ -125,6 +125,7 @@ def add_entries() -> None:
         modes=TRAINING,
         check=_check_product,
         default=False,
+        taped_as=OPERATORS,
         purpose="A 1x1 convolution and its gradients as matrix products over the pixels.",
     )
     register(
@@ -133,5 +134,6 @@ def add_entries() -> None:
         lambda site: convolution_layer(site, relaid(site)),
         modes=TRAINING,
         supersedes=True,
+        taped_as=OPERATORS,
         purpose="One copy casts the weight and puts it in channels_last; its gradient returns in its own strides.",
     )

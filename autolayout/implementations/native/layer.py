@@ -21,7 +21,7 @@ from autolayout.implementations.patterns.epilogue import NO_EPILOGUE, Epilogue, 
 from autolayout.implementations.patterns.fused import needs_cache
 from autolayout.implementations.patterns.geometry import Geometry
 from autolayout.implementations.registry import register
-from autolayout.layers.implementation import FusionGroup, GraphView, Match, Pattern
+from autolayout.layers.implementation import NATIVE_CALLS, FusionGroup, GraphView, Match, Pattern
 from autolayout.layers.rules import PICKS_OTHER_PIXELS, argument, kind
 from autolayout.layers.site import Site
 from autolayout.plan.records import INFERENCE, TRAINING
@@ -146,7 +146,9 @@ def add(name: str, pattern: Pattern, build: Callable[[Site], NativeLayer], purpo
     )
 
 
-add_training = functools.partial(register, devices="cpu", modes=TRAINING, available=library.why_unavailable)
+add_training = functools.partial(
+    register, devices="cpu", modes=TRAINING, available=library.why_unavailable, taped_as=NATIVE_CALLS
+)
 
 
 def activation_of(graph: GraphView, node: fx.Node, value: object) -> Epilogue | None:

@@ -14,7 +14,7 @@ from autolayout.core.autograd import is_ordinary_backward, only_wanted
 from autolayout.core.layout import to_channels_last
 from autolayout.implementations.native import abi, layer, library, tensors
 from autolayout.implementations.native.tensors import address
-from autolayout.layers.implementation import GraphView, Match, Pattern
+from autolayout.layers.implementation import OPERATORS, GraphView, Match, Pattern
 from autolayout.layers.rules import argument, kind
 from autolayout.layers.site import Site
 
@@ -131,5 +131,6 @@ def add_entries() -> None:
         _build_mean,
         check=_check,
         available=None,
+        taped_as=OPERATORS,
         purpose="A sum and a division, whose gradient is added to the image's other ones without being written out.",
     )
