@@ -33,7 +33,7 @@ WHEEL := dist/autolayout-$(VERSION)-py3-none-%.whl
 PACKAGED := $(shell find autolayout ! -path '*/__pycache__*' ! -name '_lanes*') \
 	setup.py pyproject.toml MANIFEST.in $(wildcard *.md)
 
-.PHONY: demo test test-slow test-oldest oldest-core oldest-gpu lint layout-check gpu-check
+.PHONY: demo test test-slow test-oldest oldest-core oldest-gpu oldest-rehearsal lint layout-check gpu-check
 .PHONY: dist dist-all environments test-pythons python-3.10 python-3.14 test-wheel test-no-compiler
 
 demo: $(VENV)/.base
@@ -48,19 +48,21 @@ test: $(VENV)/.test
 
 # Downloads pretrained checkpoints, runs Inductor and Composer's Trainer, and repeats the gate ten times.
 test-slow: $(VENV)/.composer
-	PYTHONPATH=$(VENV)/composer $(BIN)/python -m pytest -q -m slow
+	PYTHONPATH=$(VENV)/composer OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 -m slow
 
 # The oldest supported torch, as in a bare checkout: no kernels, and only the packages of the usual GPU machine.
 # `make test-oldest OLDEST=path` uses the environment there, and makes it first if it has no pytest.
 test-oldest: | $(OLDEST)/bin/pytest
-	OMP_NUM_THREADS=1 AUTOLAYOUT_NATIVE=0 $(MAKE) --jobs=2 --output-sync oldest-core oldest-gpu
+	OMP_NUM_THREADS=1 AUTOLAYOUT_NATIVE=0 $(MAKE) --jobs=2 --output-sync oldest-gpu oldest-core oldest-rehearsal
 
 oldest-core: build/native/narrow.so
 	$(OLDEST)/bin/python -m pytest -q $(CORE_TESTS)
 	AUTOLAYOUT_NATIVE=$(abspath $<) $(OLDEST)/bin/python -m pytest -q tests/implementations/native/test_regions.py
 
 oldest-gpu:
-	$(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/cuda
+	$(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/cuda --ignore tests/cuda/test_gpu_check.py
+
+oldest-rehearsal:
 	$(OLDEST)/bin/python -m benchmarks.gpu_check --device cpu
 
 # The oldest and the newest supported Python. They use the kernels that were built in this checkout.

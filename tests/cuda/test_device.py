@@ -35,14 +35,15 @@ def test_results_equal_the_originals(middle, training, dtype):
 
 
 @pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
-def test_an_optimizers_step_refreshes_the_cached_weights(options):
+def test_an_optimizers_step_is_followed(options):
     model, x = Net().to(DEVICE).eval(), image().to(DEVICE)
     fast = forced(model, x)
     assert_same(fast, model, x, tolerance=0.01)
     model(x).sum().backward()
     torch.optim.Adam(model.parameters(), 0.3, **options).step()
     assert_same(fast, model, x, tolerance=0.01)
-    assert plan_of(fast)["cached_weight_bytes"] > 0
+    assert_fast(fast)
+    assert (plan_of(fast)["cached_weight_bytes"] > 0) != ON_GPU  # a GPU folds its weights in each call
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the CPU has no cuDNN")

@@ -9,7 +9,12 @@ FLAGS_narrow := -O2 -DLANES=4
 FLAGS_arm := -O2 -DLANES=4 -DAS_ON_ARM
 FLAGS_wide := -O1 -DLANES=16 -march=native
 FLAGS_sanitized := -O1 -g1 -DLANES=8 -march=native -fsanitize=address,undefined -fno-sanitize-recover=all
-BUILDS := narrow arm wide sanitized
+BUILDS := sanitized wide narrow arm
+# The two builds with four lanes run only the tests of single kernels.
+TESTS := tests/implementations/native
+KERNEL_TESTS := kernels any_strides before_resizing recurrence sparsity live_weights
+TESTS_narrow := $(KERNEL_TESTS:%=$(TESTS)/test_%.py) $(TESTS)/training/test_kernels.py
+TESTS_arm := $(TESTS_narrow)
 # libstdc++ comes with the sanitizer, which otherwise cannot pass on torch's C++ exceptions.
 ENVIRONMENT_sanitized = ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$(shell $(CC) -print-file-name=libasan.so) $(shell $(CC) -print-file-name=libstdc++.so.6)"
@@ -25,4 +30,4 @@ build/native/%.so: $(C_FILES) $(C_HEADERS)
 
 $(BUILDS:%=test-native-%): test-native-%: build/native/%.so
 	$(ENVIRONMENT_$*) AUTOLAYOUT_NATIVE=$(abspath $<) OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
-		$(BIN)/python -m pytest -q -p no:cacheprovider tests/implementations/native
+		$(BIN)/python -m pytest -q -p no:cacheprovider $(or $(TESTS_$*),$(TESTS))
