@@ -42,7 +42,11 @@ def join_all(graph: fx.Graph, partition: Partition) -> None:
         own = node.meta.get("join")
         if own is not None and join in (None, own):
             members[node], join = None, own
-        elif own is None and (node.name in from_sizes or may_follow(node, members, partition)):
+        elif (
+            own is None
+            and node.op != "placeholder"
+            and (node.name in from_sizes or may_follow(node, members, partition))
+        ):
             members[node] = None
         elif own is not None or not (may_run_first(node, members, partition) or _is_apart(node, members, partition)):
             _replace(graph, list(members), join, partition)

@@ -381,3 +381,11 @@ def test_inductor(training):
     for x in (image(), image(3, size=9)):
         assert_same(compiled, twin, x)
     assert any(name.startswith("autolayout::region") for name in operators(assert_same, compiled, twin, x))
+
+
+def test_a_region_can_take_a_tensor_that_is_made_from_sizes():
+    model = Between(lambda x: x * torch.linspace(0, 1, x.shape[3]) + 1).eval()
+    fast, twin = optimized_pair(model, image())
+    compiled = Compiled(fast)
+    assert_same(compiled, twin, image())
+    assert compiled.kept_the_plan
