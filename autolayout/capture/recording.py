@@ -125,6 +125,11 @@ class ModuleCall:
         return isolated(sample, {id(t): t.clone() if t.requires_grad else t for t in tensors_in(sample)})
 
 
+def autocast_state(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
+    """Return the context for a snapshot after a call under autocast, since the model may have asked about that."""
+    return torch.autocast(device.type, dtype, dtype is not None)
+
+
 class ObservedRun:
     """Runs a model's code under a tracer and the observer, and judges the module calls that it made."""
 
@@ -333,11 +338,13 @@ def record(
         draws: Returns a value that changes whenever a torch function draws a random number.
     """
     forget_sources()
+    dtypes = [call.autocast for call, _ in calls]
     for _ in range(_RETRIES):
         recording = _Recording(make_copy(), device, in_python, draws, calls[0][0].cuts)
         try:
-            recording.run(calls)
-            return recording.finish()
+            with autocast_state(device, dtypes[0] if len(set(dtypes)) == 1 else None):
+                recording.run(calls)
+                return recording.finish()
         except Exception as error:
             swallowed(logger, error, "tracing the model")
             if is_our_bug(error):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from autolayout.capture.interruptions.cutting import silence
-from autolayout.capture.recording import ModuleCall, Sample
+from autolayout.capture.recording import ModuleCall, Sample, autocast_state
 from autolayout.capture.watch import Watch, Watched
 from autolayout.copies.isolated import isolated
 from autolayout.core.arguments import tensors_in
@@ -161,7 +161,8 @@ class Workload:
                 output = watch.call(
                     self.method, None if self.method == "forward" else getattr(model, self.method), *sample
                 )
-        watched = watch.result(self.method)
+        with autocast_state(self.device, self.autocast):
+            watched = watch.result(self.method)
         if self.training:
             with self._may_be_rejected():
                 _backward(output, [*model.parameters(), *tensors_in(sample)], _plain_gradient)

@@ -24,8 +24,8 @@ from tests.capture.support import (
     sample,
     script,
 )
+from tests.support import Between, assert_fast, assert_same, forced, image, optimized_pair
 from tests.support import Net as Real
-from tests.support import assert_fast, assert_same, image, optimized_pair
 
 # Each is a setup, an expression that gives 1 inside the model, and a statement that makes it give 3.
 WATCHED = {
@@ -496,3 +496,14 @@ def test_a_patch_reaches_layers_that_kernels_replaced():
     assert_fast(fast)
     with mock.patch.object(torch, "relu", torch.tanh):
         assert_same(fast, twin, image())
+
+
+@pytest.mark.filterwarnings("ignore::autolayout.FallbackWarning")
+def test_a_model_that_asks_about_autocast_gets_a_graph_under_it():
+    model = Between(lambda x: -x if torch.is_autocast_enabled("cpu") else x).eval()
+    fast = forced(model, image(), autocast=torch.bfloat16)
+    with torch.autocast("cpu"):
+        assert_same(fast, model, image(), tolerance=0.05)
+    assert_fast(fast)
+    assert autolayout.report_of(fast).structure["untraced"] == []
+    assert_same(fast, model, image())

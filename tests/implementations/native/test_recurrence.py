@@ -104,3 +104,12 @@ def test_a_final_state_or_a_projection_is_left_to_torch(make):
     assert_same(fast, twin, x)
     assert_fast(fast)
     assert runs_in_torch(fast, x)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_autocast_keeps_the_originals_dtype(kind):
+    x = torch.randn(2, 8, 12)
+    fast, twin = optimized_pair(Speech(kind(16, 20)).eval(), x, autocast=torch.bfloat16)
+    with torch.autocast("cpu"):
+        assert_same(fast, twin, x, tolerance=0.05)
+        assert not runs_in_torch(fast, x)
