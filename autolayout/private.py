@@ -109,6 +109,18 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def before_dynamo(function: Any) -> Any:
+    """Return the ``__init__`` or ``__setstate__`` of Module that Dynamo's first run wrapped, or else the argument."""
+    if getattr(function, "__module__", None) != "torch._dynamo.mutation_guard":
+        return function
+    return function.__closure__[0].cell_contents
+
+
+def is_compiling_flag(namespace: dict[str, Any], name: str) -> bool:
+    """Return whether a global is the one that ``torch.compiler.is_compiling()`` returns."""
+    return name == "_is_compiling_flag" and namespace is vars(torch.compiler)
+
+
 def unsaved_buffers(module: torch.nn.Module) -> list[tuple[str, Any]]:
     """Return a module's own buffers that are not persistent, with their names."""
     return [item for item in module._buffers.items() if item[0] in module._non_persistent_buffers_set]

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from autolayout import private
 from autolayout.core.objects import MISSING, contents
 from autolayout.guards.fast_check import FastCheck
 from autolayout.guards.object_info import class_name
@@ -132,6 +133,8 @@ def _entry(table: dict, key: Any, fast_check: FastCheck) -> Any:
 
 def _start(function: FunctionType, step: str, name: str, fast_check: FastCheck) -> Any:
     if step == GLOBAL:
+        if private.is_compiling_flag(function.__globals__, name):
+            return NOT_STATE  # or torch.compile could never be shown the graph of a model that asks
         value = _entry(function.__globals__, name, fast_check)
         if value is MISSING:
             return _entry(function.__builtins__, name, fast_check)  # type: ignore[attr-defined]

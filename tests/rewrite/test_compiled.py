@@ -13,6 +13,7 @@ from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
 from torch.utils.checkpoint import checkpoint
 
+from autolayout import private
 from tests.support import Between, Net, assert_close, assert_same, conv, forced, image, norm, operators, optimized_pair
 
 GAIN = 1.0
@@ -389,3 +390,20 @@ def test_a_region_can_take_a_tensor_that_is_made_from_sizes():
     compiled = Compiled(fast)
     assert_same(compiled, twin, image())
     assert compiled.kept_the_plan
+
+
+def test_a_model_that_asks_whether_it_is_being_compiled_keeps_its_plan():
+    fast, twin = optimized_pair(Between(lambda x: x + 0 if torch.compiler.is_compiling() else x).eval(), image())
+    compiled = Compiled(fast)
+    assert_same(compiled, twin, image())
+    assert compiled.kept_the_plan
+
+
+def test_dynamos_first_run_in_a_process_is_no_change_of_state(monkeypatch):
+    for name in ("__init__", "__setstate__"):
+        monkeypatch.setattr(nn.Module, name, private.before_dynamo(getattr(nn.Module, name)))
+    monkeypatch.setattr(nn.Module, "___needs_generation_tag_patch", True, raising=False)
+    fast, twin = optimized_pair(Between(lambda x: x * len(F.relu.__name__)).eval(), image())
+    compiled = Compiled(fast)
+    assert_same(compiled, twin, image())
+    assert compiled.kept_the_plan and nn.Module.__init__.__name__ != "__init__"
