@@ -111,7 +111,7 @@ def version(tensor: torch.Tensor) -> int:
 
 def before_dynamo(function: Any) -> Any:
     """Return the ``__init__`` or ``__setstate__`` of Module that Dynamo's first run wrapped, or else the argument."""
-    if getattr(function, "__module__", None) != "torch._dynamo.mutation_guard":
+    if getattr(function, "__module__", None) != MUTATION_GUARD_MODULE:
         return function
     return function.__closure__[0].cell_contents
 

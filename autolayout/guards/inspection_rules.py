@@ -29,7 +29,7 @@ from autolayout.core.objects import MISSING, is_python_class, is_service
 from autolayout.guards import purity
 from autolayout.guards.fast_check import FastCheck
 from autolayout.guards.object_info import ObjectInfo, atom_text, class_name, is_special, namespace_of
-from autolayout.guards.sources import NOT_STATE, Reads, digest, digests_within, resolve
+from autolayout.guards.sources import NOT_STATE, Reads, digests_within, resolve
 
 MAX_ITEMS = 2048  # of one container
 MAX_BYTES = 1 << 16  # of one array, which is compared on every call
@@ -50,9 +50,7 @@ def _class(kind: type, info: ObjectInfo, reads: Reads, fast_check: FastCheck) ->
     fast_check.table(namespace_of(kind))
     info.named = dict(namespace_of(kind))
     for name in ("__init__", "__setstate__") if kind is nn.Module else ():
-        original = private.before_dynamo(info.named[name])
-        if original is not info.named[name] and digest(info.named[name].__code__) not in reads.sources:
-            info.named[name] = original
+        info.named[name] = private.before_dynamo(info.named[name])
     if not is_generated(kind):
         info.named |= _watched_attributes(kind, reads, fast_check, "__name__", "__qualname__")
     info.whole = reads.is_whole(kind) and not is_library(kind.__module__)

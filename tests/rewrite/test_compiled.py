@@ -14,7 +14,19 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.utils.checkpoint import checkpoint
 
 from autolayout import private
-from tests.support import Between, Net, assert_close, assert_same, conv, forced, image, norm, operators, optimized_pair
+from tests.support import (
+    Between,
+    Net,
+    assert_close,
+    assert_fast,
+    assert_same,
+    conv,
+    forced,
+    image,
+    norm,
+    operators,
+    optimized_pair,
+)
 
 GAIN = 1.0
 
@@ -407,3 +419,8 @@ def test_dynamos_first_run_in_a_process_is_no_change_of_state(monkeypatch):
     compiled = Compiled(fast)
     assert_same(compiled, twin, image())
     assert compiled.kept_the_plan and nn.Module.__init__.__name__ != "__init__"
+
+
+def test_a_model_that_makes_a_module_gets_a_graph_after_dynamo_has_run():
+    Compiled(conv())(image())
+    assert_fast(forced(Between(lambda x: nn.ReLU()(x)).eval(), image()))
