@@ -33,7 +33,7 @@ class NotSelfContained(Exception):
 
 
 def _is_bookkeeping(node: fx.Node) -> bool:
-    """Return whether a node only computes a number or picks an item, so that it can go if nothing uses it."""
+    """Return whether a node only computes a number, even as a 0-d tensor, or picks an item. It can go if unused."""
     is_number = type(info(node).value) in (int, float, bool, str) and not info(node).opaque
     return is_number or node.target is operator.getitem or "is_scalar" in node.meta
 

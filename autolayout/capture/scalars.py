@@ -29,7 +29,7 @@ _ARITHMETIC = names(
     "minimum max min eq ne lt le gt ge to int long float double __eq__ __and__ __or__ __invert__ __floordiv__ __mod__ "
     "__rsub__ __rdiv__ __rfloordiv__ __rmod__ __rpow__"
 )
-READS = names("item __bool__ __int__ __float__ __index__")
+TO_PYTHON = names("item __bool__ __int__ __float__ __index__")
 # These read every 0-d tensor after their first argument as a number.
 _TAKE_SIZES = names("pad view reshape narrow expand repeat split interpolate")
 _LITERALS = (bool, int, float, str, torch.dtype, type(None))
@@ -67,7 +67,7 @@ class _Known(NamedTuple):
     buffers: dict[str, torch.Tensor]
 
 
-def _holds_one_value(value: Any) -> bool:
+def _is_alone_in_its_storage(value: Any) -> bool:
     is_plain = type(value) in PLAIN_TENSORS and value.layout == torch.strided and not value.is_nested
     return is_plain and value.numel() == 1 and value.untyped_storage().nbytes() == value.element_size()
 
@@ -85,7 +85,7 @@ class Scalars:
         self._guarded = WeakIdKeyDictionary()  # the storages of the buffers that a guard covers
 
     def _find(self, value: Any, frame: Frame) -> _Known | None:
-        if not (frame.follows_sizes and holds_one_number(value) and _holds_one_value(value)):
+        if not (frame.follows_sizes and holds_one_number(value) and _is_alone_in_its_storage(value)):
             return None
         if value.untyped_storage() in self._known:
             known = self._known[value.untyped_storage()]
@@ -95,15 +95,15 @@ class Scalars:
         name = next((name for name, buffer in private.unsaved_buffers(frame.module) if buffer is value), None)
         return None if name is None else _Known(value.item(), frame, {name: value})
 
-    def lose(self, name: str, args: tuple, kwargs: dict[str, Any]) -> bool:
+    def forget_written(self, name: str, args: tuple, kwargs: dict[str, Any]) -> bool:
         """Stop following the tensors that an operation may write to. Returns whether a guard relies on one of them."""
         given = values_in(kwargs if name in _ARITHMETIC else (args, kwargs))
-        storages = [value.untyped_storage() for value in given if _holds_one_value(value)]
+        storages = [value.untyped_storage() for value in given if _is_alone_in_its_storage(value)]
         self._known.update([(storage, None) for storage in storages])
         return any(storage in self._guarded for storage in storages)
 
     def follow(self, function: Any, args: tuple, kwargs: dict[str, Any], result: Any, frame: Frame) -> bool:
-        """If an operation that has run is arithmetic on known numbers, add it on those too. Returns whether it is."""
+        """Add a node that repeats an operation on Python numbers, if all of them are known. Returns whether it did."""
         op, target, name, _ = identify(function)
         if not (name in _ARITHMETIC or name in _FACTORIES) or not holds_one_number(result):
             return False

@@ -258,7 +258,7 @@ class Tracer(TorchFunctionMode):
             return self._metadata(name, args, kwargs, func(*concrete(args), **concrete(kwargs)))
         if not tensor_leaves((args, kwargs)) and name in operators.NO_TENSORS:
             return func(*concrete(args), **concrete(kwargs))
-        if name in scalars.READS and (number := self._number_in(args[0])) is not args[0]:
+        if name in scalars.TO_PYTHON and (number := self._number_in(args[0])) is not args[0]:
             return self._read(name, number, func(*args))
         args, kwargs = self._with_numbers(name, args, kwargs)
         self.operations += 1
@@ -295,7 +295,7 @@ class Tracer(TorchFunctionMode):
     def _with_numbers(self, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple:
         """Return an operation's arguments with numbers for the 0-d tensors that it reads as sizes."""
         args, kwargs = scalars.with_numbers(name, args, kwargs, self._number_in)
-        if self.scalars.lose(name, args, kwargs):
+        if self.scalars.forget_written(name, args, kwargs):
             self.block(f"passes {name} a buffer whose value it has read in Python", "Keep the value a Python number.")
         return args, kwargs
 
@@ -400,7 +400,8 @@ class Tracer(TorchFunctionMode):
             )
         if checked:
             self.guard_outline(node, result)
-        elif type(result) in (tuple, list) and not (opaque or name in operators.FIXED_LENGTH):  # named tuples are fixed
+        elif type(result) in (tuple, list) and not (opaque or name in operators.FIXED_LENGTH):
+            # torch's named tuples have fixed lengths, and so need no guard.
             self.guard(
                 self.add("call_function", operators.LEN, (node,), {}, NodeInfo(len(result), self.frame.path)),
                 len(result),

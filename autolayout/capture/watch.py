@@ -117,7 +117,7 @@ class _Watcher(Tracer):
         has_tensors = bool(tensor_leaves((args, kwargs)))
         if name in operators.SIZES or name in operators.STATIC or (name in operators.NO_TENSORS and not has_tensors):
             return
-        if name in scalars.READS and self.scalars.number_in(args[0], self.frame) is not None:
+        if name in scalars.TO_PYTHON and self.scalars.number_in(args[0], self.frame) is not None:
             return
         args, kwargs = self._with_numbers(name, args, kwargs)
         self.scalars.follow(func, args, kwargs, result, self.frame)

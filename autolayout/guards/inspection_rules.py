@@ -49,7 +49,7 @@ def _class(kind: type, info: ObjectInfo, reads: Reads, fast_check: FastCheck) ->
         return
     fast_check.table(namespace_of(kind))
     info.named = dict(namespace_of(kind))
-    for name in ("__init__", "__setstate__") if kind is nn.Module else ():
+    for name in ("__init__", "__setstate__") if kind is nn.Module else ():  # using torch.compile is no change
         info.named[name] = private.before_dynamo(info.named[name])
     if not is_generated(kind):
         info.named |= _watched_attributes(kind, reads, fast_check, "__name__", "__qualname__")
